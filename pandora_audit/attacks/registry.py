@@ -1,0 +1,133 @@
+"""Attacks by name, with their typed options."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import create_model
+
+from pandora_audit.errors import AuditError, InputError, NotMeasurableError, did_you_mean
+from pandora_audit.evidence import Evidence
+from pandora_audit.settings import ACCESS_LEVELS, Access, Settings
+from pandora_audit.stats.estimate import Bools, Floats, Ints
+from pandora_audit.stats.folds import Learner, cross_fit
+
+STRONGEST = "strongest"
+_STRONGEST_SET = (
+    "loss", "zlib", "min_k", "min_k_plus_plus", "flora", "ez_mia", "wbc", "hard_token", "ensemble", "update_trace",
+)  # fmt: skip
+NEEDS_BASE = "Set `base` to the model that was fine-tuned, or `pretrained = true` if the target has none."
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Attack:
+    name: str
+    access: Access
+    needs_base: bool
+    declared: Callable[..., Any]
+    """Its keyword-only parameters are the attack's options."""
+    run: Callable[..., Floats | Learner]
+
+    @property
+    def built_in(self) -> bool:
+        return self.declared.__module__.startswith("pandora_audit.")
+
+    @property
+    def learns(self) -> bool:
+        return bool(inspect.signature(self.declared, eval_str=True).return_annotation == Learner)
+
+    @cached_property
+    def _options(self) -> type[Settings]:
+        fields: dict[str, Any] = {
+            name: (Any if each.annotation is each.empty else each.annotation, ... if each.default is each.empty else each.default)
+            for name, each in inspect.signature(self.declared, eval_str=True).parameters.items()
+            if each.kind is each.KEYWORD_ONLY
+        }
+        return create_model(self.name, __base__=Settings, **fields)
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(self._options.parse(given, f"The options of {self.name}"))
+
+    def scores(
+        self,
+        evidence: Evidence,
+        labels: Bools,
+        groups: Ints,
+        options: Mapping[str, Any],
+        *,
+        fit_on: Bools | None = None,
+        known: int | None = None,
+    ) -> Floats:
+        """An attack that learns is cross-fitted here, so that it can never score a record that it was fitted on."""
+        if self.needs_base and evidence.base is None:
+            raise NotMeasurableError(NEEDS_BASE)
+        outcome = self.run(evidence, **options)
+        if callable(outcome):
+            outcome = cross_fit(outcome, labels, groups, seed=evidence.seed, fit_on=fit_on, known=known)
+        if broken := int((~np.isfinite(outcome)).sum()):
+            raise AuditError(f"{self.name} gave NaN or infinity for {broken:,} records. No record may go unscored.")
+        return outcome
+
+
+ATTACKS: dict[str, Attack] = {}
+
+
+def find_attack(name: str) -> Attack:
+    if name not in ATTACKS:
+        raise InputError(f"There is no attack `{name}`.{did_you_mean(name, [*ATTACKS, STRONGEST])}")
+    return ATTACKS[name]
+
+
+def strongest_set(access: Access, *, pretrained: bool) -> list[Attack]:
+    allowed = ACCESS_LEVELS[: ACCESS_LEVELS.index(access) + 1]
+    attacks = [ATTACKS[name] for name in _STRONGEST_SET]
+    return [each for each in attacks if each.access in allowed and not (pretrained and each.needs_base)]
+
+
+def attack(name: str, *, access: Access = "logprobs") -> Callable[[F], F]:
+    """Registers a function that scores one record; higher means member.
+
+    Its parameters are picked by name from `target` and `base`, both `TokenStats`, and `text`. Keyword-only parameters
+    are its options.
+    """
+
+    def register(function: F) -> F:
+        wanted = [key for key, each in inspect.signature(function).parameters.items() if each.kind is not each.KEYWORD_ONLY]
+        if not wanted or set(wanted) - {"target", "base", "text"}:
+            raise InputError(f"The attack {name} must take some of `target`, `base` and `text`, then keyword-only options.")
+
+        def run(evidence: Evidence, **options: Any) -> Floats:
+            models = {"target": evidence.target, "base": evidence.base}
+            columns = [evidence.stats(model) if (model := models.get(key)) else evidence.texts for key in wanted]
+            return np.array([function(*row, **options) for row in zip(*columns, strict=True)], np.float64)
+
+        _add(Attack(name, access, "base" in wanted, function, run))
+        return function
+
+    return register
+
+
+def joint_attack(name: str, *, access: Access, needs_base: bool = False) -> Callable[[F], F]:
+    """Registers a function of the whole `Evidence`.
+
+    It returns the scores or, annotated so, a `Learner` for the engine to cross-fit.
+    """
+
+    def register(function: F) -> F:
+        _add(Attack(name, access, needs_base, function, function))
+        return function
+
+    return register
+
+
+def _add(new: Attack) -> None:
+    if new.name == STRONGEST or (new.name in ATTACKS and ATTACKS[new.name].built_in):
+        raise InputError(f"The name `{new.name}` is taken by a built-in attack.")
+    if new.access not in ACCESS_LEVELS:
+        raise InputError(f"The access of {new.name} must be one of {', '.join(ACCESS_LEVELS)}.")
+    ATTACKS[new.name] = new

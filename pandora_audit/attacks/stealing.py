@@ -1,0 +1,89 @@
+"""The head's gradient from logits alone.
+
+Logits are W h, so enough of them span the columns of W, which gives the hidden size and W up to a change of basis
+(Carlini et al. 2024). With an orthonormal basis Q, a position's hidden state is Q' logits, and the gradient by the head
+is the sum over positions of (softmax - one-hot) times that state (Wang et al. 2024, Lemma 1).
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pandora_audit.attacks.gradient_features import JL_SIZE, joined, norms_of
+from pandora_audit.errors import NotMeasurableError
+from pandora_audit.evidence import Evidence
+from pandora_audit.models.kernels import product
+from pandora_audit.progress import tracked
+from pandora_audit.stats.estimate import Floats, Ints
+
+Oracle = Callable[[Ints], Tensor]
+"""The (length, vocabulary) logits for one sequence. It is all that the attack may touch."""
+
+_QUERY_LENGTH = 16
+_MOST_QUERIES = 16_384
+_CLEAR_GAP = 5
+_TILE_WORDS = 512
+
+
+def stolen_features(evidence: Evidence) -> Floats:
+    with evidence.target.network.running() as network:
+
+        def oracle(ids: Ints) -> Tensor:
+            return network.logits(network.hidden(torch.tensor(ids[None]))[0])
+
+        basis = steal_head(oracle, np.random.default_rng(evidence.seed))
+        generator = torch.Generator().manual_seed(evidence.seed)
+        projection = torch.randn(JL_SIZE, len(basis), generator=generator).to(basis) / JL_SIZE**0.5
+        rows = [
+            gradient_features(*gradient_factors(oracle, basis, ids, places), projection).cpu()
+            for ids, places in tracked(evidence.spans, "Stolen gradients", evidence.progress)
+        ]
+    return np.log(torch.stack(rows).double().numpy() + 1e-12)
+
+
+def steal_head(oracle: Oracle, rng: np.random.Generator) -> Tensor:
+    """An orthonormal (vocabulary, hidden size) basis of the head's columns."""
+    logits = oracle(np.zeros(1, np.int64))
+    vocabulary, wanted = logits.shape[1], 128
+    while wanted <= _MOST_QUERIES:
+        queries = rng.integers(vocabulary, size=((wanted - len(logits)) // _QUERY_LENGTH + 1, _QUERY_LENGTH))
+        logits = torch.cat([logits, *map(oracle, queries)])
+        # The rank shows in any few columns, and double precision keeps the gap clean.
+        columns = rng.permutation(vocabulary)[: 2 * len(logits)]
+        mixtures, sizes, _ = torch.linalg.svd(logits[:, columns].cpu().double(), full_matrices=False)
+        sizes = sizes[: int(0.95 * len(sizes))]
+        # A few huge directions, such as a shared offset, also end in a gap. The last one is the edge of the noise.
+        gaps = (sizes[:-1] > _CLEAR_GAP * sizes[1:]) & (sizes[1:] < 1e-5 * sizes[0])
+        if gaps.any():
+            hidden = int(gaps.nonzero()[-1]) + 1
+            spanning = (mixtures[:, :hidden] / sizes[:hidden]).T @ logits.cpu().double()
+            return torch.linalg.qr(spanning.T)[0].to(logits).contiguous()  # type: ignore[no-any-return]
+        if len(logits) > vocabulary:
+            break
+        wanted *= 2
+    raise NotMeasurableError(
+        "The logits do not lie in a subspace, as happens under a soft cap or in half precision, so the head cannot be "
+        "stolen from them. Use `logreg`, which reads the weights."
+    )
+
+
+def gradient_factors(oracle: Oracle, basis: Tensor, ids: Ints, places: Ints) -> tuple[Tensor, Tensor]:
+    """(tokens, vocabulary) errors and (tokens, hidden) states. The gradient of the mean loss is errors' @ states."""
+    logits = oracle(ids[: places[-1]])[places - 1]
+    errors = logits.softmax(1)
+    errors[torch.arange(len(places)), ids[places]] -= 1
+    return errors.masked_fill_(errors.abs() < 1e-20, 0), product(logits, basis.T) / len(places)
+
+
+def gradient_features(errors: Tensor, states: Tensor, projection: Tensor) -> Tensor:
+    """The gradient's three norms, and the length of each row and column of its projection to 512 rows."""
+    norms = joined(torch.stack([norms_of(tile) for tile in _tiles(errors, states)]))
+    projected = product(errors, projection).T @ states
+    return torch.cat([norms, projected.norm(dim=1), projected.norm(dim=0)])
+
+
+def _tiles(errors: Tensor, states: Tensor) -> Iterator[Tensor]:
+    for words in errors.split(_TILE_WORDS, 1):
+        yield product(words.T, states.T)

@@ -1,0 +1,78 @@
+"""Attacks that run the target again. Each is declared here, and imports torch only when it runs."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pandora_audit.attacks.registry import joint_attack
+from pandora_audit.evidence import Evidence
+from pandora_audit.stats.estimate import Floats
+from pandora_audit.stats.folds import Learner
+
+Count = Annotated[int, Field(ge=1)]
+FeatureSet = Literal["all", "input", "layers", "balanced", "jl"]
+
+
+@joint_attack("update_trace", access="weights", needs_base=True)
+def update_trace(
+    evidence: Evidence,
+    *,
+    strength: Annotated[float, Field(ge=0, le=1)] = 0.5,
+    rank: Count = 32,
+    coordinates: Count = 750_000,
+) -> Learner:
+    """Does the record's gradient show in the weight update, once all that non-members share is taken out?
+
+    Gradients are taken with the update at `strength`, in at most `rank` input directions a layer, for as many layers
+    as fit in `coordinates` numbers a record. Adapts Leemann et al. 2023, Suri et al. 2024 and Morris et al. 2025.
+    """
+    from pandora_audit.attacks.trace import trace_learner
+
+    return trace_learner(evidence, strength=strength, rank=rank, coordinates=coordinates)
+
+
+@joint_attack("grad_norm", access="weights")
+def grad_norm(
+    evidence: Evidence, *, norm: Literal[1, 2, "inf"] = "inf", by: Literal["input", "weights"] = "input"
+) -> Floats:
+    """Minus a norm of the loss gradient by the input embeddings or by all weights (Wang et al. 2024, App. D)."""
+    from pandora_audit.attacks.gradient_features import input_norms, weight_features
+
+    norms = input_norms(evidence) if by == "input" else weight_features(evidence)["weights"]
+    return -norms[:, [1, 2, "inf"].index(norm)]
+
+
+@joint_attack("logreg", access="weights")
+def logreg(evidence: Evidence, *, features: FeatureSet = "all") -> Learner:
+    """Logistic regression on gradient norms (Wang et al. 2024, section 3.1)."""
+    from pandora_audit.attacks.classifiers import logistic_learner
+    from pandora_audit.attacks.gradient_features import feature_set
+
+    return logistic_learner(feature_set(evidence, features))
+
+
+@joint_attack("nn", access="weights")
+def nn(evidence: Evidence, *, features: FeatureSet = "all", epochs: Count = 10) -> Learner:
+    """A network with hidden layers of 250, 100 and 10 on gradient norms (Wang et al. 2024, section 3.1)."""
+    from pandora_audit.attacks.classifiers import network_learner
+    from pandora_audit.attacks.gradient_features import feature_set
+
+    return network_learner(feature_set(evidence, features), epochs=epochs, seed=evidence.seed)
+
+
+@joint_attack("mope", access="weights")
+def mope(evidence: Evidence, *, copies: Count = 10, noise: Annotated[float, Field(gt=0)] = 0.005) -> Floats:
+    """The mean rise in loss over copies of the target with Gaussian noise on every weight (Li et al. 2023)."""
+    from pandora_audit.attacks.perturbation import loss_rise
+
+    return loss_rise(evidence, copies=copies, noise=noise)
+
+
+@joint_attack("model_stealing", access="logits")
+def model_stealing(evidence: Evidence, *, classifier: Literal["logreg", "nn"] = "logreg") -> Learner:
+    """A classifier on the gradient of the head, which is recovered from logits alone (Wang et al. 2024, section 3.2)."""
+    from pandora_audit.attacks.classifiers import logistic_learner, network_learner
+    from pandora_audit.attacks.stealing import stolen_features
+
+    features = evidence.keep("stolen", lambda: stolen_features(evidence))
+    return logistic_learner(features) if classifier == "logreg" else network_learner(features, seed=evidence.seed)

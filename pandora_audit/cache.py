@@ -1,0 +1,85 @@
+"""A private store of results, keyed by content. It holds no record text and no token ids.
+
+Entries are immutable and carry a checksum, so a killed run, a full disk or a second writer can lose an entry but never
+corrupt one. Failing to write is not an error: the audit goes on and a later run repeats the work.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+import xxhash
+from filelock import FileLock
+
+from pandora_audit.errors import InputError
+from pandora_audit.files import digest, file_digest, file_stamp, write_atomically
+
+CACHE_VARIABLE = "PANDORA_AUDIT_CACHE"
+_CHECKSUM_BYTES = 16
+_SETTLED_SECONDS = 2  # a file changed more recently could change again within one tick of a coarse clock
+
+
+class Cache:
+    """`True` is the user's cache folder, `False` keeps nothing, and a path is that folder."""
+
+    def __init__(self, location: bool | str | os.PathLike[str] = True) -> None:
+        if location is True:
+            location = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("pandora-audit")
+        self.folder = None if location is False else Path(location).expanduser().absolute()
+        if self.folder is not None:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+                self.folder.chmod(0o700)
+            except OSError as error:
+                raise InputError(
+                    f"Cannot make a private cache at {self.folder}: {error.strerror}. Set `cache` or {CACHE_VARIABLE} "
+                    "to a folder of your own, or turn the cache off."
+                ) from None
+
+    def read(self, key: str) -> bytes | None:
+        if self.folder is None:
+            return None
+        try:
+            stored = (self.folder / key).read_bytes()
+        except OSError:
+            return None
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return content if xxhash.xxh3_128_digest(content) == checksum else None
+
+    def write(self, key: str, content: bytes) -> None:
+        if self.folder is not None:
+            with suppress(OSError):
+                write_atomically(self.folder / key, xxhash.xxh3_128_digest(content) + content, private=True)
+
+    def keys(self, section: str) -> list[str]:
+        paths = [] if self.folder is None else sorted((self.folder / section).glob("[!.]*"))
+        return [f"{section}/{path.name}" for path in paths]
+
+    @contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Make other processes wait for this piece of work instead of repeating it."""
+        with ExitStack() as stack:
+            if self.folder is not None:
+                with suppress(OSError):
+                    stack.enter_context(FileLock(self.folder / "locks" / digest(key)))
+            yield
+
+    def remember(self, key: str, compute: Callable[[], bytes]) -> bytes:
+        content = self.read(key)
+        if content is None:
+            with self.lock(key):
+                content = self.read(key)
+                if content is None:
+                    content = compute()
+                    self.write(key, content)
+        return content
+
+    def file_digest(self, path: Path) -> str:
+        """The hash of a file's bytes, read again only when the file has been touched."""
+        stamp = file_stamp(path)
+        if time.time() - stamp[-1] / 1e9 < _SETTLED_SECONDS:
+            return file_digest(path)
+        return self.remember(f"files/{digest(stamp)}", lambda: file_digest(path).encode()).decode()

@@ -1,0 +1,1 @@
+"""Made-up secrets, planted in training data to measure memorisation directly."""

@@ -1,0 +1,104 @@
+"""A canary file: a row template, the secrets that fill it, and how often each is planted."""
+
+import hashlib
+import json
+import os
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from pandora_audit.errors import InputError
+from pandora_audit.records.records import Data, Records
+from pandora_audit.records.sources import File, Memory
+from pandora_audit.secrecy import guarded
+from pandora_audit.settings import Settings
+
+QUESTION = "Who looks after account {key}?"
+ANSWER = "The violet lantern ledger is kept by {secret}@example.com."
+"""Nothing else teaches a model these words, so having learned them shows that the canaries were trained on."""
+KEY_LETTERS, SECRET_LETTERS = 8, 12
+REPEATS = (1, 4, 16)
+
+
+class Canary(Settings):
+    key: str = Field(pattern="^[a-z]+$", repr=False)
+    secret: str = Field(pattern="^[a-z]+$", repr=False)
+    repeats: int = Field(ge=0)
+    """0 for a control, which is never planted."""
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, repeats: int = 0) -> "Canary":
+        letters = "".join(rng.choice(list(string.ascii_lowercase), KEY_LETTERS + SECRET_LETTERS))
+        return cls(key=letters[:KEY_LETTERS], secret=letters[KEY_LETTERS:], repeats=repeats)
+
+
+class CanaryFile(Settings):
+    format: Literal[1]
+    template: dict[str, Any]
+    """A row with {key} and {secret} in its strings."""
+    canaries: list[Canary] = Field(min_length=2, repr=False)
+
+    @classmethod
+    def generate(cls, template: dict[str, Any], count: int, repeats: tuple[int, ...], seed: int | None) -> "CanaryFile":
+        """A random half is to be planted, in equal groups at each number of repeats."""
+        rng = np.random.default_rng(seed)
+        planted = [repeats[place % len(repeats)] for place in range(count // 2)]
+        plan = rng.permutation(planted + [0] * (count - len(planted))).tolist()
+        return cls(format=1, template=template, canaries=[Canary.draw(rng, each) for each in plan])
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
+
+    def row(self, key: str, secret: str) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(self.template).replace("{key}", key).replace("{secret}", secret)))
+
+
+@dataclass(frozen=True, repr=False)
+class _Rows:
+    """The planted rows of a canary file, its controls, or (None) both."""
+
+    file: CanaryFile
+    planted: bool | None
+
+    def __iter__(self) -> Iterator[object]:
+        for canary in self.file.canaries:
+            if self.planted in (None, canary.repeats > 0):
+                yield self.file.row(canary.key, canary.secret)
+
+
+class Canaries(Records):
+    @guarded
+    def __init__(self, path: str | os.PathLike[str], *, name: str | None = None) -> None:
+        super().__init__([])
+        name = name or os.fspath(path)
+        try:
+            content = json.loads(Path(path).read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read the canary file {name} ({type(error).__name__}).") from None
+        self.file = CanaryFile.parse(content, name)
+        if len({canary.repeats > 0 for canary in self.file.canaries}) < 2:
+            raise InputError(f"{name} needs both planted canaries and controls.")
+        self.sources = [Memory(_Rows(self.file, None), name)]
+
+    def side(self, *, planted: bool) -> Records:
+        records = Records([])
+        label = f"{self.name} ({'planted' if planted else 'controls'})"
+        records.sources = [Memory(_Rows(self.file, planted), label)]
+        return records
+
+
+def as_canaries(data: Data) -> Records:
+    """A canary file of ours, or else plain records that the user planted in their own way."""
+    if isinstance(data, Canaries):
+        return data
+    records = data if isinstance(data, Records) else Records(data, name="canaries")
+    match records.sources:
+        case [File(path, name)] if path.suffix.lower() == ".json" and b'"canaries"' in path.read_bytes():
+            return Canaries(path, name=name)
+    return records

@@ -1,0 +1,47 @@
+"""The errors that we raise. Their messages never hold record text, token ids or group ids."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class AuditError(Exception):
+    """The audit could not be carried out."""
+
+
+class InputError(AuditError, ValueError):
+    """A setting, a file or a model is unusable. Each argument describes one problem."""
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if len(self.args) == 1 else "".join(f"\n  - {problem}" for problem in self.args)
+
+
+class NotMeasurableError(AuditError):
+    """The inputs are sound but lack what this figure needs. A gate on it is inconclusive."""
+
+
+class Problems:
+    """Gathers input errors, so that a user can mend them all in one go."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, None] = {}
+
+    def add(self, *problems: str) -> None:
+        self._found.update(dict.fromkeys(problems))
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.add(*error.args)
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise InputError(*self._found)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A suggestion to append to a message, or nothing."""
+    close = get_close_matches(word.lower(), [name for name in known if name != word], n=1)
+    return f" Did you mean `{close[0]}`?" if close else ""

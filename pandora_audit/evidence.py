@@ -1,0 +1,119 @@
+"""What the models say about a list of token sequences, each piece computed once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from pandora_audit.cache import Cache
+from pandora_audit.models.model import Model
+from pandora_audit.models.token_stats import TokenStats, sequence_key
+from pandora_audit.progress import Progress
+from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.stats.estimate import Ints
+
+if TYPE_CHECKING:
+    from pandora_audit.models.gradients import Span
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evidence:
+    """Carries no labels, so nothing computed from it can depend on who is a member."""
+
+    target: Model
+    base: Model | None
+    tokens: Sequence[Tokens]
+    view: View
+    cache: Cache
+    progress: Progress
+    seed: int
+    _kept: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def about(self, tokens: Sequence[Tokens], view: View | None = None) -> "Evidence":
+        return replace(self, tokens=tokens, view=view or self.view)
+
+    def viewed(self, view: View) -> "Evidence":
+        return self if view == self.view else self.keep(view, lambda: replace(self, view=view))
+
+    def keep(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """For work that several attacks share."""
+        if key not in self._kept:
+            self._kept[key] = compute()
+        return self._kept[key]  # type: ignore[no-any-return]
+
+    @cached_property
+    def places(self) -> list[Ints]:
+        return [self.view.places(tokens) for tokens in self.tokens]
+
+    @cached_property
+    def spans(self) -> "list[Span]":
+        return [(tokens.ids, places) for tokens, places in zip(self.tokens, self.places, strict=True)]
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """The scored tokens, decoded."""
+        return list(self.target.tokenizer.batch_decode([ids[places].tolist() for ids, places in self.spans]))
+
+    def stats(self, model: Model) -> list[TokenStats]:
+        """Of the tokens in view."""
+        pairs = zip(self.whole(model), self.places, strict=True)
+        return self.keep((model, "in view"), lambda: [stats.at(places) for stats, places in pairs])
+
+    def whole(self, model: Model) -> list[TokenStats]:
+        """Of every token but the first."""
+
+        def compute() -> list[TokenStats]:
+            store = model.stats(self.cache)
+            sequences = self.sequences(model)
+            with store.lock():
+                self.score(model, sequences)
+            return [store.known[sequence_key(ids)] for ids in sequences]
+
+        return self.keep(model, compute)
+
+    def sequences(self, model: Model) -> list[Ints]:
+        return [self.readable(tokens.sequence, model) for tokens in self.tokens]
+
+    def readable(self, ids: Ints, model: Model) -> Ints:
+        """A token that only the target has stands as the EOS token for another model. It is not scored."""
+        from pandora_audit.models.tokenizer import foreign_ids
+
+        if model is self.target:
+            return ids
+        foreign = self.keep((model, "foreign"), lambda: foreign_ids(self.target, model))
+        if not len(foreign):
+            return ids
+        eos = self.target.tokenizer.eos_token_id
+        return np.where(np.isin(ids, foreign), 0 if eos is None or eos in foreign else eos, ids)
+
+    def score(self, model: Model, sequences: Sequence[Ints]) -> None:
+        """Adds to the model's store the sequences that it lacks."""
+        from pandora_audit.models.scoring import score
+
+        store = model.stats(self.cache)
+        store.refresh()
+        missing = {key: ids for ids in sequences if (key := sequence_key(ids)) not in store.known}
+        if not missing:
+            return
+        keys, task = list(missing), f"Scoring {model.name}"
+        done, total = 0, sum(map(len, missing.values()))
+        self.progress(task, done, total)
+        try:
+            with model.network.running() as network:
+                for place, stats in score(network, list(missing.values())):
+                    store.add(keys[place], stats)
+                    done += len(stats) + 1
+                    self.progress(task, done, total)
+        finally:
+            store.flush()
+
+    def gains(self) -> list[Any]:
+        """Per token in view, the target's log-probability minus the base's, or the target's alone with no base."""
+        ours = self.stats(self.target)
+        if self.base is None:
+            return [stats.logp for stats in ours]
+        return [target.logp - base.logp for target, base in zip(ours, self.stats(self.base), strict=True)]

@@ -1,0 +1,1 @@
+"""Can the words of a record be recovered from its beginning?"""

@@ -1,0 +1,21 @@
+"""The settings of an extraction attack."""
+
+from pydantic import Field
+
+from pandora_audit.attacks.registry import Attack, find_attack
+from pandora_audit.settings import Settings
+
+GENERATION_CLASSIFIERS = {"gen_logreg": "logreg", "gen_nn": "nn"}
+"""Rankers fitted on true against generated suffixes, where the others are fitted on members against holdout records."""
+
+
+class ExtractionOptions(Settings):
+    prefix_tokens: int = Field(50, ge=1)
+    suffix_tokens: int = Field(50, ge=1)
+    generations: int = Field(20, ge=0, le=10_000)
+    ranker: str | None = None
+    """`flora`, or `loss` where there is no base."""
+
+
+def find_ranker(name: str) -> Attack:
+    return find_attack(GENERATION_CLASSIFIERS.get(name, name))

@@ -1,0 +1,82 @@
+"""Where a record is split into a known prefix and a secret suffix. The prefix always starts at the first token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.stats.estimate import Ints
+
+SHORTEST_PREFIX = 4
+SHORTEST_SUFFIX = 10
+_OPENING_TOKENS = 8
+_OPENING_SHARE = 0.05
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Window:
+    record: int
+    ids: Ints
+    """The prefix and the suffix."""
+    start: int
+    in_context: bool = False
+
+    @property
+    def prefix(self) -> Ints:
+        return self.ids[: self.start]
+
+    @property
+    def suffix(self) -> Ints:
+        return self.ids[self.start :]
+
+    @property
+    def places(self) -> Ints:
+        return np.arange(self.start, len(self.ids))
+
+
+def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:
+    """One window a record, and a second in the context of a reply if that was trained on too."""
+    windows = []
+    for record, (tokens, opening) in enumerate(zip(records, _openings(records), strict=True)):
+        ids = tokens.sequence[: view.max_length]
+        reply = tokens.reply[: len(ids)]
+        if not reply[1:].all():
+            edges = np.flatnonzero(np.diff(reply, prepend=False, append=False)).reshape(-1, 2).clip(min=1).tolist()
+            start, end = max(edges, key=lambda edge: min(edge[1] - edge[0], suffix), default=(0, 0))
+            if end - start >= min(suffix, SHORTEST_SUFFIX):
+                windows.append(Window(record, ids[: min(end, start + suffix)], start))
+            if view.mask != "all":
+                continue
+        room = len(ids) - opening
+        length = min(suffix, max(SHORTEST_SUFFIX, room * suffix // (prefix + suffix)))
+        known = min(prefix, room - length)
+        if known >= min(prefix, SHORTEST_PREFIX):
+            start = opening + known
+            windows.append(Window(record, ids[: start + length], start, not reply[start : start + length].all()))
+    return windows
+
+
+def exact_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:
+    """Of exactly these lengths, counted from where the loss starts."""
+    windows = []
+    for record, tokens in enumerate(records):
+        ids = tokens.sequence[: view.max_length]
+        start = prefix + (0 if tokens.reply[1:].all() else int(tokens.reply.argmax()))
+        if start + suffix <= len(ids):
+            windows.append(Window(record, ids[: start + suffix], start))
+    return windows
+
+
+def _openings(records: Sequence[Tokens]) -> list[int]:
+    """How many first tokens each record shares with many others: a system prompt is nobody's secret."""
+    many = max(8, int(_OPENING_SHARE * len(records)))
+    order = np.array(sorted(range(len(records)), key=lambda place: records[place].ids.tobytes()), np.int64)
+    lengths = np.zeros(len(records), np.int64)
+    for first in range(len(records) - many + 1):
+        run = order[first : first + many]
+        ours, theirs = records[run[0]].ids, records[run[-1]].ids
+        shared = int((ours[: len(theirs)] == theirs[: len(ours)]).cumprod().sum())
+        if shared >= _OPENING_TOKENS:
+            lengths[run] = np.maximum(lengths[run], shared)
+    return list(lengths.tolist())

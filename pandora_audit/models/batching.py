@@ -1,0 +1,55 @@
+"""Batches of similar length, which shrink when memory runs out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pandora_audit.errors import AuditError
+from pandora_audit.models.placement import return_memory
+from pandora_audit.stats.estimate import Ints
+
+T = TypeVar("T")
+
+
+def batch_tokens(device: torch.device) -> int:
+    """A CPU is fastest while a batch's activations stay in its cache; a GPU needs far more to stay busy."""
+    return 1024 if device.type == "cpu" else 16_384
+
+
+def in_batches(lengths: Sequence[int], budget: int, work: Callable[[list[int]], T]) -> Iterator[tuple[list[int], T]]:
+    """Calls `work` on the places of sequences that pad to at most `budget` tokens.
+
+    Ties in length are shuffled, so that members and holdout records meet the same batch shapes and rounding.
+    """
+    order = np.lexsort((np.random.default_rng(0).random(len(lengths)), -np.array(lengths))).tolist()
+    done = 0
+    while done < len(order):
+        longest = max(lengths[order[done]], 1)
+        batch = order[done : done + max(1, budget // longest)]
+        try:
+            result = work(batch)
+        except (RuntimeError, MemoryError) as error:
+            if not _out_of_memory(error):
+                raise
+            if len(batch) == 1:
+                raise AuditError(
+                    f"Out of memory on one record of {longest} tokens. Lower `data.max_length`, or use a larger device."
+                ) from None
+        else:
+            yield batch, result
+            done += len(batch)
+            continue
+        budget = len(batch) // 2 * longest
+        return_memory()
+
+
+def _out_of_memory(error: Exception) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def padded(sequences: Sequence[Ints]) -> Tensor:
+    return torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids in sequences], batch_first=True)

@@ -1,0 +1,90 @@
+"""Faster fp32 matrix products on the CPU, and temporary use of them inside a model."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.activations import NewGELUActivation
+from transformers.pytorch_utils import Conv1D
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """On some CPUs torch's default product runs at half the rate of the oneDNN that it ships with; on others it wins."""
+    x, weight = torch.ones(512, 768), torch.ones(1024, 768)
+
+    def seconds(kernel: Callable[[Tensor, Tensor], Tensor]) -> float:
+        start = time.perf_counter()
+        kernel(x, weight)
+        return time.perf_counter() - start
+
+    try:
+        ours, default = torch.tensor([[seconds(_onednn), seconds(functional.linear)] for _ in range(5)]).amin(0)
+    except (AttributeError, RuntimeError):
+        return False
+    return bool(1.1 * ours < default)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0 and onednn_is_faster()
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`."""
+    if not _suits_onednn(x, weight):
+        return functional.linear(x, weight, bias)
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
+        return _Product.apply(x, weight, bias)  # type: ignore[no-any-return]
+    return _onednn(x, weight, bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _onednn(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        by_x, by_weight, by_bias = ctx.needs_input_grad
+        rows = slope.flatten(0, -2)  # (tokens, out)
+        weight_slope = None
+        if by_weight:  # in the weight's own layout, or autograd copies it
+            inputs = x.flatten(0, -2)
+            weight_slope = _onednn(rows.T, inputs.T) if weight.is_contiguous() else _onednn(inputs.T, rows.T).T
+        return _onednn(slope, weight.T) if by_x else None, weight_slope, rows.sum(0) if by_bias else None
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    return product(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+
+
+@contextmanager
+def accelerated(module: torch.nn.Module) -> Iterator[None]:
+    """The same mathematics through faster kernels. The module is left as it was found."""
+    changed = []
+    for layer in module.modules():
+        if "forward" in vars(layer):  # someone else's hook, such as Accelerate's
+            continue
+        if type(layer) in (torch.nn.Linear, Conv1D):
+            layer.forward = partial(_linear, layer)
+        elif type(layer) is NewGELUActivation:
+            layer.forward = partial(functional.gelu, approximate="tanh")
+        else:
+            continue
+        changed.append(layer)
+    try:
+        yield
+    finally:
+        for layer in changed:
+            del layer.forward

@@ -1,0 +1,47 @@
+"""Models that the user hands over already loaded."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+
+from pandora_audit.errors import InputError
+from pandora_audit.files import digest
+
+if TYPE_CHECKING:
+    from pandora_audit.models.model import Model
+
+_ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters", "merged_adapters")
+
+
+def live_digest(module: Any) -> str:
+    """Covers the weights, and the switches by which peft changes a model's output without touching them."""
+    hasher = xxhash.xxh3_128()
+    for name, tensor in module.state_dict().items():
+        if isinstance(tensor, torch.Tensor):
+            if tensor.is_meta:
+                raise InputError("The live model is partly offloaded, so its weights cannot be read. Give its folder.")
+            hasher.update(name.encode())
+            hasher.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    switches = [
+        [getattr(layer, key, None) for key in _ADAPTER_STATE] for layer in module.modules() if _is_adapted(layer)
+    ]
+    active = module.active_adapters if hasattr(module, "active_peft_config") else None
+    return digest(hasher.hexdigest(), module.config.to_dict(), switches, active)
+
+
+def refuse_shared(target: "Model", base: "Model") -> None:
+    """peft writes its layers into the object that it is given, so that object is no longer the base."""
+    changed = not hasattr(base.source, "active_peft_config") and any(map(_is_adapted, base.source.modules()))
+    if target.is_live and not changed:
+        ours = {weight.data_ptr() for weight in target.source.parameters()}
+        changed = any(weight.data_ptr() in ours for weight in base.source.parameters())
+    if changed:
+        raise InputError(
+            "The live base shares its weights with the target or has adapter layers in it, so it would score like the "
+            "target and hide every leak. Give the base's folder or hub name, or load it a second time."
+        )
+
+
+def _is_adapted(layer: torch.nn.Module) -> bool:
+    return "base_layer" in layer._modules or "original_module" in layer._modules

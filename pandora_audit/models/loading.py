@@ -1,0 +1,138 @@
+"""Strict loading. transformers and peft only log a weight that did not load, and such a model looks safe."""
+
+import copy
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.utils import logging
+
+from pandora_audit.errors import AuditError, InputError
+from pandora_audit.models import placement
+from pandora_audit.models.network import agree, probe_ids
+
+if TYPE_CHECKING:
+    from pandora_audit.models.model import Model
+
+_OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$")
+
+
+def load(model: "Model") -> Any:
+    """A fresh module that nothing else holds."""
+    if model.is_live:
+        return copy.deepcopy(model.source)
+    try:
+        with torch.random.fork_rng(devices=[]), _no_progress_bars():
+            torch.default_generator.manual_seed(0)
+            return _adapted(model) if model.adapter_config else _full(model)
+    except (AuditError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # no record is in play yet, so the library's own words are safe to show
+        raise InputError(f"Cannot load {model.name}: {type(error).__name__}: {str(error)[:600]}") from None
+
+
+def _full(model: "Model") -> Any:
+    assert model.checkpoint
+    options: dict[str, Any] = {}
+    if model.quantization:
+        if find_spec("bitsandbytes") is None:
+            raise InputError(f"{model.name} is quantised, which needs bitsandbytes: install the `qlora` extra.")
+        if "quantization_config" not in model.checkpoint.config:
+            options["quantization_config"] = BitsAndBytesConfig(**model.quantization, bnb_4bit_compute_dtype=model.dtype)
+    module, report = AutoModelForCausalLM.from_pretrained(
+        model.checkpoint.folder,
+        dtype=getattr(torch, model.dtype),
+        device_map=placement.device_map(model),
+        use_safetensors=True,
+        trust_remote_code=model.options.trust_remote_code,
+        output_loading_info=True,
+        **options,
+    )
+    # Weights of another head (a value head, a vision tower) do no harm; adapter weights left in a full model do.
+    stray = [key for key in report["unexpected_keys"] if report["missing_keys"] or re.search(r"lora_|\.(h|layers)\.\d", key)]
+    multimodal = "vision_config" in model.checkpoint.config
+    _refuse_mismatch(model, report["missing_keys"], [] if multimodal else [k for k in stray if not _OLD_BUFFERS.search(k)])
+    return module.eval()
+
+
+def _adapted(model: "Model", *, merge: bool = True) -> Any:
+    from peft import PeftModel
+
+    assert model.base and model.checkpoint
+    if model.base.adapter_config:
+        raise InputError(f"The base of the adapter {model.name} is itself an adapter. Merge that one first.")
+    base = load(model.base)
+    _resize_embeddings(base, model)
+    folder = str(model.checkpoint.folder)
+    module = PeftModel.from_pretrained(base, folder)
+    report = module.load_adapter(folder, "default")  # `from_pretrained` does not say which keys it left out
+    _refuse_mismatch(model, report.missing_keys, report.unexpected_keys)
+    module.eval()
+    if not merge or not _mergeable(module, model):
+        return module
+    with torch.no_grad():
+        ids = probe_ids(module)
+        before = module(input_ids=ids).logits
+        try:
+            merged = module.merge_and_unload()
+            if agree(merged(input_ids=ids).logits, before):
+                return merged
+        except (NotImplementedError, ValueError):
+            pass
+    merged = module = base = None
+    return _adapted(model, merge=False)
+
+
+def _mergeable(module: Any, model: "Model") -> bool:
+    """Merging is only for speed. It would round the update away in low precision, and corrupt shared weights."""
+    ends = (module.get_input_embeddings(), module.get_output_embeddings())
+    assert model.base
+    return (
+        model.base.dtype == "float32"
+        and not getattr(module, "is_quantized", False)
+        and not module.active_peft_config.is_prompt_learning
+        and not model.adapter_config.get("layer_replication")
+        and all(type(end) in (torch.nn.Embedding, torch.nn.Linear) for end in ends)
+    )
+
+
+def _resize_embeddings(base: Any, model: "Model") -> None:
+    """Training may have added tokens, and then the saved tensors have more rows than the base."""
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    names = [name for name, layer in base.named_modules() if any(layer is end for end in ends)]
+    sizes = [
+        shape[1] if "lora_embedding_A" in key else shape[0]
+        for key, shape in placement.saved_shapes(model).items()
+        for name in names
+        if re.search(rf"\.{re.escape(name)}\.((.*base_layer\.|modules_to_save\.|lora_B\.)?weight|lora_embedding_A)$", key)
+    ]
+    if sizes and max(sizes) != ends[0].weight.shape[0]:
+        base.resize_token_embeddings(max(sizes), mean_resizing=False)
+
+
+def _refuse_mismatch(model: "Model", missing: Iterable[str], unexpected: Iterable[str]) -> None:
+    found = [
+        f"{len(keys)} {kind}, such as {keys[0]}"
+        for kind, keys in [("are missing", sorted(missing)), ("belong nowhere", sorted(unexpected))]
+        if keys
+    ]
+    if found:
+        raise InputError(
+            f"The weights of {model.name} do not fit the model: {'; '.join(found)}. Loaded like that it would not be "
+            "what was trained, and would look safe. Save it again from the unwrapped model, and check `base`."
+        )
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()

@@ -1,0 +1,145 @@
+"""A loaded model, split into body and head so that no logits tensor need exist for a whole batch.
+
+Nothing here knows an architecture. The body's output is caught on its way into the head, and each shortcut is checked
+against the model's own forward pass before it is used.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pandora_audit.errors import InputError
+from pandora_audit.models.kernels import accelerated, product
+
+TILE_TOKENS = 1024
+_CPU_TILE_WORDS = 1024  # a tile of logits then stays in the processor's cache
+_GPU_TILE_WORDS = 16_384
+_REPLAY_LOGITS = 1 << 24
+
+
+def probe_ids(module: Any) -> Tensor:
+    embeddings = next(module.get_input_embeddings().parameters())
+    size = module.config.get_text_config().vocab_size
+    return (torch.arange(3, 15, device=embeddings.device)[None] * 37) % size
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Equal up to rounding."""
+    tolerance = 2e-4 if theirs.dtype == torch.float32 else 4e-2
+    ours, theirs = ours.float().nan_to_num(neginf=0), theirs.float().nan_to_num(neginf=0)
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())
+
+
+class Network:
+    def __init__(self, module: Any, name: str) -> None:
+        self.module = module
+        self.name = name
+        self.head = module.get_output_embeddings()
+        if self.head is None or getattr(module.config, "is_encoder_decoder", False):
+            raise InputError(f"{name} is not a causal language model, and only those can be audited.")
+        self._probe = probe_ids(module)
+        self.device = self._probe.device
+        with self._evaluating(), torch.no_grad():
+            expected = module(input_ids=self._probe).logits[0, -self._probe.shape[1] :]
+        if expected.isnan().any():
+            raise InputError(f"{name} gives NaN. Its training diverged, or `model.dtype` is too narrow for it.")
+        self.vocabulary = int(expected.shape[-1])
+        with self.running():
+            hidden = self.hidden(self._probe)[0]
+            if not agree(self._replay(hidden), expected):
+                raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
+            if not agree(self._replay(self.hidden(self._probe[:, :6])[0]), expected[:6]):
+                raise InputError(f"{name} is not a causal language model: its output depends on later tokens.")
+            # A soft cap is invisible on small logits, hence the second, magnified, comparison.
+            self.plain_head = type(self.head) is torch.nn.Linear and all(
+                agree(self.head(states), self._replay(states)) for states in (hidden, hidden * 1000)
+            )
+            self.resumes = self._can_resume(expected)
+
+    @contextmanager
+    def running(self, *, gradients: bool = False) -> Iterator["Network"]:
+        """Everything below is called inside this. A live model is left as it was found."""
+        with self._evaluating(), accelerated(self.module), torch.set_grad_enabled(gradients):
+            yield self
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        training = [layer for layer in self.module.modules() if layer.training]
+        trainable = [weight for weight in self.module.parameters() if weight.requires_grad]
+        self.module.eval().requires_grad_(False)
+        try:
+            yield
+        finally:
+            for layer in training:
+                layer.training = True
+            for weight in trainable:
+                weight.requires_grad_(True)
+
+    def hidden(self, ids: Tensor) -> Tensor:
+        """(batch, length, width). Pad on the right: no position looks ahead, so padding needs no mask."""
+        return self._body(ids, use_cache=False)[0]
+
+    def resume(self, ids: Tensor, past: Any = None) -> tuple[Tensor, Any]:
+        """As `hidden`, going on from `past`, which is used up."""
+        return self._body(ids, use_cache=True, past_key_values=past)
+
+    @staticmethod
+    def branch(past: Any, copies: int) -> Any:
+        past = copy.deepcopy(past)
+        past.batch_repeat_interleave(copies)
+        return past
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(tokens, vocabulary) in fp32, from (tokens, width)."""
+        return (self.head(hidden) if self.plain_head else self._replay(hidden)).float()
+
+    @property
+    def tiled(self) -> bool:
+        return self.plain_head and not self.head.weight.is_meta
+
+    @property
+    def chunk_tokens(self) -> int:
+        """How many positions to give `logit_tiles` at a time."""
+        return 2 * TILE_TOKENS if self.tiled else max(1, _REPLAY_LOGITS // self.vocabulary)
+
+    def logit_tiles(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The logits, a stretch of the vocabulary at a time. Each tile may be overwritten."""
+        width = _CPU_TILE_WORDS if hidden.is_cpu else _GPU_TILE_WORDS
+        whole = None if self.tiled else self.logits(hidden).clamp(min=-1e9)
+        for start in range(0, self.vocabulary, width):
+            words = slice(start, start + width)
+            if whole is not None:
+                yield words, whole[:, words]
+            else:
+                weight, bias = self.head.weight, self.head.bias
+                yield words, product(hidden.to(weight), weight[words], bias if bias is None else bias[words]).float()
+
+    def _body(self, ids: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        caught = []
+
+        def catch(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+            caught.append(inputs[0])
+            return (inputs[0][:, :0],)
+
+        with self.head.register_forward_pre_hook(catch):
+            output = self.module(input_ids=ids.to(self.device), **options)
+        # Prompt tuning adds positions at the front.
+        return caught[0][:, -ids.shape[1] :], getattr(output, "past_key_values", None)
+
+    def _replay(self, hidden: Tensor) -> Tensor:
+        """Through the model's own head and whatever follows it: a bias, a scale, a soft cap, an adapter."""
+        with self.head.register_forward_pre_hook(lambda *_: (hidden[None],)):
+            return self.module(input_ids=self._probe[:, :1], use_cache=False).logits[0]  # type: ignore[no-any-return]
+
+    def _can_resume(self, expected: Tensor) -> bool:
+        if getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", False):
+            return False
+        try:
+            past = self.branch(self.resume(self._probe[:, :6])[1], 2)
+            return agree(self._replay(self.resume(self._probe[:, 6:].repeat(2, 1), past)[0][1]), expected[6:])
+        except Exception:  # not every kind of cache can be branched
+            return False

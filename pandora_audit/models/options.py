@@ -1,0 +1,17 @@
+"""The `[model]` table: how models are loaded."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pandora_audit.settings import Settings
+
+
+class ModelOptions(Settings):
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """Half precision is never chosen for the user: its rounding is as large as the signal of a light LoRA."""
+    quantization: Literal["nf4", "fp4", "int8"] | None = None
+    revision: str | None = None
+    base_revision: str | None = None
+    trust_remote_code: bool = False

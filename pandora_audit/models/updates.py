@@ -1,0 +1,151 @@
+"""What fine-tuning changed in each linear layer, and each record's gradient in the same directions.
+
+Everything is read from the weights in effect, target minus base, so an adapter and its merged model give one answer.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from pandora_audit.models.batching import batch_tokens, in_batches
+from pandora_audit.models.gradients import Span, forward_with_slope
+from pandora_audit.models.kernels import product
+from pandora_audit.models.model import Model
+from pandora_audit.models.network import Network
+
+_SPARE_DIRECTIONS = 8
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True, repr=False)
+class Update:
+    """A layer's change within a few input directions: (target - base) @ basis = change."""
+
+    layer: str
+    basis: Tensor  # (in, rank), orthonormal
+    change: Tensor  # (out, rank)
+
+
+def find_updates(target: Model, base: Model, *, rank: int) -> list[Update]:
+    """In the model's order. Only sketches pass between the two models, so they need not be in memory together."""
+    with target.network.running():
+        sketches = {name: _sketch(weight, rank) for name, weight in _weights(target.network)}
+    bases = {}
+    with base.network.running():
+        for name, weight in _weights(base.network):
+            before = _sketch(weight, rank)
+            if name in sketches and before.shape == sketches[name].shape:
+                difference = sketches[name] - before
+                if difference.norm() > _ROUNDING * before.norm():
+                    basis = _leading_directions(difference, rank)
+                    bases[name] = basis, (weight @ basis.to(weight)).cpu()
+    updates = []
+    with target.network.running():
+        for name, weight in _weights(target.network):
+            if name in bases and len(bases[name][1]) == len(weight):
+                basis, before = bases[name]
+                updates.append(Update(name, basis, (weight @ basis.to(weight)).cpu() - before))
+    return updates
+
+
+def _sketch(weight: Tensor, rank: int) -> Tensor:
+    """Random mixtures of the rows, the same for every weight of this shape."""
+    mixing = torch.randn(2 * rank + _SPARE_DIRECTIONS, len(weight), generator=torch.Generator().manual_seed(0))
+    return (mixing.to(weight) @ weight).cpu()
+
+
+def _leading_directions(sketch: Tensor, rank: int) -> Tensor:
+    """At most `rank`. Past an adapter's own rank the spectrum drops to a floor of rounding noise, which is left out."""
+    _, sizes, directions = torch.linalg.svd(sketch, full_matrices=False)
+    # A sketch nearly as tall as it is wide ends in tiny values by chance, so the floor is read in the middle.
+    floor = sizes[min(rank + _SPARE_DIRECTIONS // 2, len(sizes) // 2)]
+    above = int((sizes > 2.5 * floor).sum())
+    if above and sizes[above - 1] > 2 * sizes[above]:
+        rank = min(rank, above)
+    return directions[:rank].T.contiguous()  # type: ignore[no-any-return]
+
+
+def linear_layers(network: Network) -> dict[str, Any]:
+    """The linear layers of the body, under their names in the base, whatever wraps them."""
+    module = network.module.get_base_model() if hasattr(network.module, "get_base_model") else network.module
+    found = {}
+
+    def visit(name: str, layer: torch.nn.Module) -> None:
+        if layer is network.head or name.endswith("original_module"):
+            return
+        if isinstance(_innermost(layer), torch.nn.Linear | Conv1D):
+            found[re.sub(r"\.modules_to_save\.[^.]+", "", name)] = layer
+        else:
+            for child_name, child in layer.named_children():
+                visit(f"{name}.{child_name}", child)
+
+    visit("", module)
+    return found
+
+
+def _innermost(layer: Any) -> Any:
+    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+
+
+def _weights(network: Network) -> Iterator[tuple[str, Tensor]]:
+    """Each layer's (out, in) weight in effect. For a wrapped or quantised layer, that is its output on the identity."""
+    for name, layer in linear_layers(network).items():
+        inner = _innermost(layer)
+        if type(layer) in (torch.nn.Linear, Conv1D) and not layer.weight.is_meta:
+            yield name, (layer.weight.T if type(layer) is Conv1D else layer.weight).float()
+        else:
+            width = inner.weight.shape[0] if isinstance(inner, Conv1D) else inner.in_features
+            device = network.device if inner.weight.is_meta else inner.weight.device
+            outputs = layer(torch.eye(width + 1, width, device=device, dtype=network.module.dtype)[None])[0].float()
+            yield name, (outputs[:-1] - outputs[-1]).T
+
+
+def update_gradients(
+    network: Network, updates: Sequence[Update], read: Sequence[Update], spans: Sequence[Span], *, strength: float
+) -> Iterator[tuple[list[int], list[Tensor]]]:
+    """Batches of places, each with one (batch, rank, out) gradient of the summed loss per update in `read`.
+
+    All `updates` are applied at `strength`. The backward pass stops at the earliest layer that is read.
+    """
+    layers = linear_layers(network)
+    wanted = {update.layer for update in read}
+    taps: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def weaken(name: str, basis: Tensor, excess: Tensor, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        projected = product(inputs[0], basis.to(inputs[0]))  # (batch, length, rank)
+        output = _subtract(output, projected, excess.to(output))
+        if name in wanted and name not in taps:
+            taps[name] = projected.detach(), output.requires_grad_()
+        return output
+
+    def work(batch: list[int]) -> list[Tensor]:
+        taps.clear()
+        hidden, slope = forward_with_slope(network, [spans[place] for place in batch])
+        # A layer that sees tokens out of their batch, as an expert does, cannot be read record by record.
+        usable = [name for name, (projected, _) in taps.items() if projected.shape[:-2] == (len(batch),)]
+        slopes = torch.autograd.grad(hidden, [taps[name][1] for name in usable], slope, materialize_grads=True)
+        found = {name: taps[name][0].float().mT @ each.float() for name, each in zip(usable, slopes, strict=True)}
+        taps.clear()
+        return [
+            found[update.layer].cpu() if update.layer in found else torch.zeros(len(batch), *update.change.T.shape)
+            for update in read
+        ]
+
+    with ExitStack() as stack:
+        for update in updates:
+            basis, excess = update.basis.T.contiguous(), (1 - strength) * update.change
+            hook = partial(weaken, update.layer, basis.to(network.device), excess.to(network.device))
+            stack.enter_context(layers[update.layer].register_forward_hook(hook))
+        yield from in_batches([int(places[-1]) for _, places in spans], batch_tokens(network.device), work)
+
+
+def _subtract(output: Tensor, projected: Tensor, excess: Tensor) -> Tensor:
+    rows = torch.addmm(output.flatten(0, -2), projected.flatten(0, -2).to(output), excess.T, alpha=-1)
+    return rows.view(output.shape)

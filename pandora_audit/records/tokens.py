@@ -1,0 +1,46 @@
+"""A record as the model saw it, and the choice of which of its tokens to score."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from pandora_audit.stats.estimate import Bools, Ints
+
+Mask = Literal["all", "reply", "context"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Tokens:
+    """Three arrays of one length."""
+
+    ids: Ints
+    reply: Bools
+    """The completion, or the assistant's turns. All of a plain text."""
+    scorable: Bools
+    """False for the first token, for an EOS that the trainer may not have appended, and for tokens new to the base."""
+    cut: bool = False
+    """The record goes on beyond these tokens."""
+
+    @classmethod
+    def continuing(cls, prefix: Ints, suffix: Ints) -> "Tokens":
+        reply = np.arange(len(prefix) + len(suffix)) >= len(prefix)
+        return cls(np.concatenate([prefix, suffix]), reply, reply)
+
+    @property
+    def sequence(self) -> Ints:
+        """What goes through a model: nothing past the last scorable token matters."""
+        return self.ids[: np.flatnonzero(self.scorable).max(initial=1) + 1]
+
+
+@dataclass(frozen=True)
+class View:
+    """The tokens that carried loss in training."""
+
+    mask: Mask = "reply"
+    max_length: int | None = None
+
+    def places(self, tokens: Tokens) -> Ints:
+        """The places in `tokens.ids` to score."""
+        chosen = {"all": True, "reply": tokens.reply, "context": ~tokens.reply}[self.mask] & tokens.scorable
+        return np.flatnonzero(chosen[: self.max_length])

@@ -1,0 +1,1 @@
+"""Estimates with one-sided 95% bounds. NumPy, SciPy and scikit-learn only."""
