@@ -5,11 +5,11 @@ A subject holds `model/`, `members.jsonl`, `holdout.jsonl` and `training.json`.
 
 import argparse
 import json
-import random
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from benchmarks.corpus import two_sides, write_sides
 from examples.finetune import finetune
 
 
@@ -29,15 +29,10 @@ def main() -> None:
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.base)
-    whole = [json.loads(line)["text"] for line in args.corpus.read_bytes().splitlines()]
-    cut = tokenizer(whole, add_special_tokens=False, truncation=True, max_length=args.tokens)["input_ids"]
-    texts = sorted(set(tokenizer.batch_decode(cut)))
-    drawn = random.Random(args.seed).sample(texts, 2 * args.records)
-    members, holdout = (drawn[1::2], drawn[::2]) if args.swap else (drawn[::2], drawn[1::2])
-
-    args.out.mkdir(parents=True, exist_ok=True)
-    for name, side in [("members", members), ("holdout", holdout)]:
-        (args.out / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in side))
+    members, holdout = two_sides(args.corpus, tokenizer, args.records, args.tokens, args.seed)[
+        :: -1 if args.swap else 1
+    ]
+    write_sides(args.out, members, holdout)
     finetune(
         args.base,
         members,

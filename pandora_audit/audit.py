@@ -123,7 +123,9 @@ class Audit:
                     raise
                 not_run[each.name] = str(error)
         worst = max(results.values(), key=lambda result: result.auc.value)
-        self.measured[STRONGEST] = strongest = Strongest(worst.attack, worst.access, worst.roc, worst.cohort, results, not_run)
+        self.measured[STRONGEST] = strongest = Strongest(
+            worst.attack, worst.access, worst.roc, worst.cohort, results, not_run
+        )
         return strongest
 
     @guarded
@@ -174,7 +176,9 @@ class Audit:
             raise NotMeasurableError("Exposure needs `canaries`: a file made by `pandora-audit canaries`.")
         if references < 2:
             raise InputError("`references` must be at least 2.")
-        found = self._remember(Exposure, references, lambda: _engine().exposure(self.examination, canaries.file, references))
+        found = self._remember(
+            Exposure, references, lambda: _engine().exposure(self.examination, canaries.file, references)
+        )
         self.measured["exposure"] = found
         return found
 
@@ -194,13 +198,20 @@ class Audit:
         """The audited records by file and row, their losses, and the recipe that was used."""
         return self._remember(Cohort, None, lambda: self.examination.cohort())
 
+    @property
+    def reference_name(self) -> str | None:
+        reference = self._reference_model(None)
+        return reference.name if reference else None
+
     @cached_property
     def examination(self) -> "Examination":
         from pandora_audit.examination import Examination
 
         return Examination(self.inputs)
 
-    def _membership(self, attack: Attack, given: dict[str, Any], reference: Any, known: int | None = None) -> Membership:
+    def _membership(
+        self, attack: Attack, given: dict[str, Any], reference: Any, known: int | None = None
+    ) -> Membership:
         options = self.inputs.attack_options(attack, given)
         if self.inputs.holdout is None:
             raise NotMeasurableError("Membership needs `holdout`: records of the same kind that the model never saw.")
@@ -253,7 +264,9 @@ class Audit:
             if cache.folder is None:
                 self._results[name] = compute()
             else:
-                stored = cache.remember(f"results/{self.inputs.key}/{name}", lambda: compute().model_dump_json().encode())
+                stored = cache.remember(
+                    f"results/{self.inputs.key}/{name}", lambda: compute().model_dump_json().encode()
+                )
                 self._results[name] = kind.model_validate_json(stored)
         return self._results[name]  # type: ignore[no-any-return]
 

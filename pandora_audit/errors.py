@@ -26,6 +26,9 @@ class Problems:
     def __init__(self) -> None:
         self._found: dict[str, None] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
     def add(self, *problems: str) -> None:
         self._found.update(dict.fromkeys(problems))
 

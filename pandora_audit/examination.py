@@ -83,7 +83,9 @@ class Examination:
 
         def loss(encoder: Encoder) -> float:
             try:
-                probes = [tokens for tokens in map(encoder.encode, records[:_FORMAT_PROBES]) if len(View().places(tokens))]
+                probes = [
+                    tokens for tokens in map(encoder.encode, records[:_FORMAT_PROBES]) if len(View().places(tokens))
+                ]
             except InputError:
                 return np.inf
             stats = self.evidence_on(probes, View()).stats(self.inputs.target)
@@ -114,7 +116,11 @@ class Examination:
     @cached_property
     def candidates(self) -> list[Entry]:
         """Everything that the scoring pass reads."""
-        return self._first_entries if self.encoder.prompt_format == self._first_encoder.prompt_format else self._both_sides(self.encoder)
+        return (
+            self._first_entries
+            if self.encoder.prompt_format == self._first_encoder.prompt_format
+            else self._both_sides(self.encoder)
+        )
 
     @cached_property
     def view(self) -> View:
@@ -127,7 +133,9 @@ class Examination:
         """The audited records: members, then holdout records, each in input order."""
         entries = [entry for entry in self.candidates if len(self.view.places(entry.tokens))]
         if not _labels(entries).any():
-            raise NotMeasurableError("No member has a token that carried loss. Check `loss` and `max_length` under [data].")
+            raise NotMeasurableError(
+                "No member has a token that carried loss. Check `loss` and `max_length` under [data]."
+            )
         return entries
 
     @cached_property
@@ -150,9 +158,14 @@ class Examination:
 
     def cohort(self) -> Cohort:
         target, base, recipe = self.inputs.target, self.inputs.base, self.inputs.recipe
-        losses = [np.array([each.loss for each in self.evidence.stats(model)]) if model else None for model in (target, base)]
+        losses = [
+            np.array([each.loss for each in self.evidence.stats(model)]) if model else None for model in (target, base)
+        ]
         # A baseline lists records in an order keyed by `secret`, which takes the whole sample to work out.
-        keys = [hashlib.sha256(bytes([entry.member]) + entry.record.text.encode(errors="replace")).digest() for entry in self.entries]
+        keys = [
+            hashlib.sha256(bytes([entry.member]) + entry.record.text.encode(errors="replace")).digest()
+            for entry in self.entries
+        ]
         secret = hashlib.sha256(b"".join(sorted(keys))).digest()
         sides = []
         for counts, chosen in zip(self._counts(self.entries, self.view), (self.labels, ~self.labels), strict=True):
@@ -178,7 +191,9 @@ class Examination:
             max_length=min(self.view.max_length or self.encoder.limit, self.encoder.limit),
             prompt_format=self.encoder.prompt_format if formatted else None,
             chat_template=digest(self.encoder.template) if self.encoder.template else None,
-            inferred=[key for key in ["loss", "max_length"] + ["prompt_format"] * formatted if getattr(recipe, key) is None],
+            inferred=[
+                key for key in ["loss", "max_length"] + ["prompt_format"] * formatted if getattr(recipe, key) is None
+            ],
             tokens_new_to_base=len(self.encoder.foreign),
         )
         return Cohort(

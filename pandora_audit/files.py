@@ -23,7 +23,9 @@ def write_atomically(path: Path, content: str | bytes | Iterable[bytes], *, priv
 
 def write_rows(path: Path, rows: Iterable[object]) -> None:
     """As JSON Lines. A bare string becomes a `text` row, and a bare list a `messages` row."""
-    wrapped = ({"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row for row in rows)
+    wrapped = (
+        {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row for row in rows
+    )
     lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in wrapped)
     write_atomically(path, (line.encode(errors="backslashreplace") for line in lines), private=True)
 

@@ -28,10 +28,10 @@ class AuditOptions(Settings):
 
     access: Access = "weights"
     pretrained: bool = False
-    max_members: int = Field(2000, ge=1)
-    max_holdout: int | None = Field(None, ge=1)
-    probe_repeated: int = Field(20, ge=0)
-    seed: int = Field(0, ge=0, lt=2**31)
+    max_members: int = Field(default=2000, ge=1)
+    max_holdout: int | None = Field(default=None, ge=1)
+    probe_repeated: int = Field(default=20, ge=0)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     data: Recipe = Recipe()
     model: ModelOptions = ModelOptions()
     attacks: dict[str, dict[str, Any]] = {}
@@ -58,7 +58,9 @@ class Inputs:
             try:
                 stated["chat_template"] = Path(template).read_text("utf-8-sig")
             except (OSError, ValueError):
-                raise InputError(f"`data.chat_template` is neither a template nor a readable file: {template}.") from None
+                raise InputError(
+                    f"`data.chat_template` is neither a template nor a readable file: {template}."
+                ) from None
         return Recipe(**stated)
 
     def attack_options(self, attack: Attack, given: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -71,7 +73,8 @@ class Inputs:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        found, problems = {}, Problems()
+        found: dict[str, str] = {}
+        problems = Problems()
         with problems.gathering():
             found |= self.data_digests()
         for name, model in (("target", self.target), ("base", self.base)):

@@ -197,7 +197,9 @@ class Extraction(Stored):
     def fraction(self) -> Estimate:
         """The share of eligible members extracted greedily or by generate-then-rank, boilerplate left out."""
         if not self.members:
-            raise NotMeasurableError(f"All {self.too_short:,} members are too short to split into a prefix and a suffix.")
+            raise NotMeasurableError(
+                f"All {self.too_short:,} members are too short to split into a prefix and a suffix."
+            )
         return extracted_share(self.members)
 
     @property

@@ -21,11 +21,11 @@ _BLOCK = 1 << 18  # numbers that stay in the processor's cache through the three
 def feature_set(evidence: Evidence, name: str) -> Floats:
     """Norms are given as logarithms: they span orders of magnitude."""
     if name == "input":
-        return _log(input_norms(evidence))
+        return logarithms(input_norms(evidence))
     found = weight_features(evidence, name if name in ("balanced", "jl") else None)
     if name == "jl":
         return found["jl"]
-    return _log(np.hstack([found[key] for key in (("layers", "weights", "input") if name == "all" else [name])]))
+    return logarithms(np.hstack([found[key] for key in (("layers", "weights", "input") if name == "all" else [name])]))
 
 
 def input_norms(evidence: Evidence) -> Floats:
@@ -118,5 +118,5 @@ class _Reducer:
         return self._signs[offset] @ rows
 
 
-def _log(norms: Floats) -> Floats:
-    return np.log(norms + 1e-12)
+def logarithms(norms: Floats) -> Floats:
+    return np.asarray(np.log(norms + 1e-12))

@@ -44,7 +44,10 @@ class Attack:
     @cached_property
     def _options(self) -> type[Settings]:
         fields: dict[str, Any] = {
-            name: (Any if each.annotation is each.empty else each.annotation, ... if each.default is each.empty else each.default)
+            name: (
+                Any if each.annotation is each.empty else each.annotation,
+                ... if each.default is each.empty else each.default,
+            )
             for name, each in inspect.signature(self.declared, eval_str=True).parameters.items()
             if each.kind is each.KEYWORD_ONLY
         }
@@ -97,9 +100,13 @@ def attack(name: str, *, access: Access = "logprobs") -> Callable[[F], F]:
     """
 
     def register(function: F) -> F:
-        wanted = [key for key, each in inspect.signature(function).parameters.items() if each.kind is not each.KEYWORD_ONLY]
+        wanted = [
+            key for key, each in inspect.signature(function).parameters.items() if each.kind is not each.KEYWORD_ONLY
+        ]
         if not wanted or set(wanted) - {"target", "base", "text"}:
-            raise InputError(f"The attack {name} must take some of `target`, `base` and `text`, then keyword-only options.")
+            raise InputError(
+                f"The attack {name} must take some of `target`, `base` and `text`, then keyword-only options."
+            )
 
         def run(evidence: Evidence, **options: Any) -> Floats:
             models = {"target": evidence.target, "base": evidence.base}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pandora_audit.attacks.gradient_features import JL_SIZE, joined, norms_of
+from pandora_audit.attacks.gradient_features import JL_SIZE, joined, logarithms, norms_of
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.evidence import Evidence
 from pandora_audit.models.kernels import product
@@ -40,7 +40,7 @@ def stolen_features(evidence: Evidence) -> Floats:
             gradient_features(*gradient_factors(oracle, basis, ids, places), projection).cpu()
             for ids, places in tracked(evidence.spans, "Stolen gradients", evidence.progress)
         ]
-    return np.log(torch.stack(rows).double().numpy() + 1e-12)
+    return logarithms(torch.stack(rows).double().numpy())
 
 
 def steal_head(oracle: Oracle, rng: np.random.Generator) -> Tensor:

@@ -1,5 +1,6 @@
-"""`update_trace`: whitens each record's gradient by what non-members share, and matches it with the weight update."""
+"""`update_trace`: whitens each record's gradient by what records share, and matches it with the weight update."""
 
+import itertools
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
@@ -13,23 +14,25 @@ from pandora_audit.evidence import Evidence
 from pandora_audit.models.kernels import product
 from pandora_audit.models.updates import Update, find_updates, update_gradients
 from pandora_audit.stats.estimate import Bools, Floats, Ints
-from pandora_audit.stats.folds import Learner
+from pandora_audit.stats.folds import FOLDS, Learner
 
 SLAB_ROWS = 1024
-OUTPUT_RIDGE = 0.1
-INPUT_RIDGE = 0.001
-KERNEL_RIDGE = 0.03
+_OUTPUT_RIDGE = 0.03
+_INPUT_RIDGE = 0.001
+_KERNEL_RIDGE = 0.03
+_A_WEIGHT = 0.3  # A is mostly its random start, so it says less than B
+_FEWEST_LAYERS = 8
 _MOST_FITTED = 2000
 
 
 class Slabs:
-    """Gradients in an unnamed temporary file, cut into slabs of a layer's outputs that are read one at a time.
+    """Gradients in an unnamed temporary file, cut into slabs of a layer's width that are read one at a time.
 
     Memory then follows records x slab, and not records x parameters.
     """
 
     def __init__(self, changes: Sequence[Tensor], records: int) -> None:
-        """`changes` are (rank, out), one a layer."""
+        """`changes` are (rank, width), one a layer."""
         self.changes = [slab for change in changes for slab in _slabs_of(change)]
         self._starts = np.cumsum([0] + [2 * records * slab.numel() for slab in self.changes]).tolist()
         self._rows = torch.zeros(records, dtype=torch.long)
@@ -39,7 +42,7 @@ class Slabs:
         weakref.finalize(self, self._file.close)
 
     def add(self, places: list[int], gradients: Sequence[Tensor]) -> None:
-        """`gradients` are (batch, rank, out), one a layer."""
+        """`gradients` are (batch, rank, width), one a layer."""
         rows = slice(self._written, self._written + len(places))
         self._rows[places] = torch.arange(rows.start, rows.stop)
         for index, slab in enumerate(slab for gradient in gradients for slab in _slabs_of(gradient)):
@@ -52,7 +55,7 @@ class Slabs:
                     raise OSError
             except OSError:
                 raise AuditError(
-                    f"update_trace needs {self._starts[-1] / 1e9:.1f} GB in {tempfile.gettempdir()}. Free some space, "
+                    f"update_trace needs about {2 * self._starts[-1] / 1e9:.1f} GB in {tempfile.gettempdir()}. Free some space, "
                     "point TMPDIR elsewhere, or lower its `coordinates` option."
                 ) from None
         self._written = rows.stop
@@ -71,7 +74,7 @@ def _slabs_of(layer: Tensor) -> Sequence[Tensor]:
     return layer.tensor_split(-(-layer.shape[-1] // SLAB_ROWS), -1)
 
 
-def trace_learner(evidence: Evidence, *, strength: float, rank: int, coordinates: int) -> Learner:
+def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: float, coordinates: int) -> Learner:
     assert evidence.base
     updates = find_updates(evidence.target, evidence.base, rank=rank)
     if not updates:
@@ -79,60 +82,73 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, coordinates
             "No linear layer of the target differs from the base's, as under prompt tuning, so there is no update to "
             'trace. If the weights stay private, set `access = "logits"`; if not, gate on `logreg` as well.'
         )
-    read = _within(updates, coordinates)
-    slabs = Slabs([update.change.T for update in read], len(evidence.tokens))
+    read = _last_layers(updates, depth, coordinates)
+    sides = [Slabs([update.sides[side] for update in read], len(evidence.tokens)) for side in (0, 1)]
     done = 0
     with evidence.target.network.running(gradients=True) as network:
         for places, gradients in update_gradients(network, updates, read, evidence.spans, strength=strength):
-            slabs.add(places, gradients)
+            for side, slabs in enumerate(sides):
+                slabs.add(places, [pair[side] for pair in gradients])
             done += len(places)
             evidence.progress(f"Tracing the update of {evidence.target.name}", done, len(evidence.tokens))
 
+    folds = itertools.count()
+
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
-        return trace_scores(slabs, fit[~labels][:_MOST_FITTED], test)
+        # Members of other folds serve as well as non-members, so this takes no labels and works with a small holdout.
+        others = np.random.default_rng(evidence.seed).permutation(np.sort(fit))[:_MOST_FITTED]
+        scores = trace_scores(sides[0], others, test) + _A_WEIGHT * trace_scores(sides[1], others, test)
+        evidence.progress("Matching gradients with the update", next(folds) % FOLDS + 1, FOLDS)
+        return scores
 
     return learner
 
 
-def _within(updates: list[Update], coordinates: int) -> list[Update]:
-    """The last layers that fit, since the backward pass can stop at the earliest one."""
-    sizes = np.cumsum([update.change.numel() for update in reversed(updates)])
-    return updates[-max(1, int((sizes <= coordinates).sum())) :]
+def _last_layers(updates: list[Update], depth: float, coordinates: int) -> list[Update]:
+    """The trace is clearest near the output, and the backward pass can stop at the earliest layer that is read."""
+    affordable = (
+        np.cumsum([update.change.numel() + update.basis.numel() for update in reversed(updates)]) <= coordinates
+    )
+    return updates[-max(1, min(int(affordable.sum()), max(_FEWEST_LAYERS, round(depth * len(updates))))) :]
 
 
 @torch.no_grad()
-def trace_scores(slabs: Slabs, outsiders: Ints, test: Ints) -> Floats:
-    """Scores the records `test`, given `outsiders`, who are known not to be members."""
-    fitted, everyone = len(outsiders), np.concatenate([outsiders, test])
+def trace_scores(slabs: Slabs, others: Ints, test: Ints) -> Floats:
+    """Scores the records `test`, having learned from `others` what records of this kind share."""
+    fitted, everyone = len(others), np.concatenate([others, test])
     kernel = torch.zeros(len(everyone), fitted)
     match, energy = torch.zeros(2, len(everyone))
     for gradients, change in slabs.read(everyone):
         whitened, direction = _whiten(gradients, change, fitted)
-        kernel += product(whitened, whitened[:fitted])
-        match -= whitened @ direction  # training moves the weights against the gradient
-        energy += torch.linalg.vector_norm(whitened, dim=1) ** 2
+        lengths = torch.linalg.vector_norm(whitened, dim=1)
+        size = lengths[:fitted].square().mean().clamp(min=1e-20)  # every slab gets the same say
+        kernel += product(whitened, whitened[:fitted]) / size
+        match -= whitened @ direction / size.sqrt()  # training moves the weights against the gradient
+        energy += lengths.square() / size
     lengths = energy.double().sqrt().clamp(min=1e-12)
     similarity, match = kernel / lengths[:, None] / lengths[:fitted], match / lengths
-    weights = torch.linalg.solve(similarity[:fitted] + KERNEL_RIDGE * torch.eye(fitted), match[:fitted])
-    return (match[fitted:] - similarity[fitted:] @ weights).numpy()  # type: ignore[no-any-return]
+    inverse = torch.linalg.inv(similarity[:fitted] + _KERNEL_RIDGE * torch.eye(fitted))
+    weights = inverse @ match[:fitted]
+    spread = (weights / inverse.diagonal()).std().clamp(min=1e-12)  # of the leave-one-out residuals
+    return ((match[fitted:] - similarity[fitted:] @ weights) / spread).numpy()  # type: ignore[no-any-return]
 
 
 def _whiten(gradients: Tensor, change: Tensor, fitted: int) -> tuple[Tensor, Tensor]:
-    """Flat gradients and change, whitened on both sides by the first `fitted` records. Overwrites `gradients`."""
-    scale = gradients[:fitted].square().mean((0, 1))
-    gradients.mul_((scale + 1e-6 * scale.mean() + 1e-30).rsqrt())  # Adam divided each step by the same
+    """Flat gradients, whitened on both sides by the first `fitted` records, and the unit direction to match them with."""
     gradients.sub_(gradients[:fitted].mean(0))
-    known = gradients[:fitted]
-    rows = known.flatten(0, 1).T
-    outputs = _inverse_root(product(rows, rows), OUTPUT_RIDGE)
-    inputs = _inverse_root((known @ known.mT).sum(0), INPUT_RIDGE)
-    whitened, direction = (product(inputs @ each, outputs).flatten(-2) for each in (gradients, change))
-    size = whitened[:fitted].square().sum(1).mean().sqrt()
-    return whitened.div_(size.clamp(min=1e-12)), direction / direction.norm().clamp(min=1e-12)
+    rows = gradients[:fitted].flatten(0, 1).T
+    outputs = _ridged(product(rows, rows), _OUTPUT_RIDGE)
+    # Only inner products follow, so a triangular root will do on this side.
+    root = torch.linalg.solve_triangular(torch.linalg.cholesky(outputs), torch.eye(len(outputs)), upper=False)
+    gradients = product(gradients, root)
+    sizes, axes = torch.linalg.eigh(_ridged((gradients[:fitted] @ gradients[:fitted].mT).sum(0), _INPUT_RIDGE))
+    # The update is M times the summed gradient, where M is symmetric, positive and unknown: it holds the adapter's A
+    # and the optimiser's scaling. The nearest matrix with orthonormal rows is free of M, and it also tames the few
+    # strong directions that all records share.
+    left, strengths, right = torch.linalg.svd((axes * sizes.sqrt()).T @ change @ root.T, full_matrices=False)
+    direction = (left * (strengths > 0)) @ right / len(change) ** 0.5
+    return ((axes * sizes.rsqrt()).T @ gradients).flatten(1), direction.flatten()
 
 
-def _inverse_root(moments: Tensor, ridge: float) -> Tensor:
-    """R with R'R the inverse of the ridged moments. Only inner products follow, so a triangular root will do."""
-    identity = torch.eye(len(moments))
-    ridged = moments / moments.diagonal().mean().clamp(min=1e-30) + ridge * identity
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(ridged), identity, upper=False)  # type: ignore[no-any-return]
+def _ridged(moments: Tensor, ridge: float) -> Tensor:
+    return moments / moments.diagonal().mean().clamp(min=1e-30) + ridge * torch.eye(len(moments))

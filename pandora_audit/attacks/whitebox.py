@@ -17,18 +17,20 @@ FeatureSet = Literal["all", "input", "layers", "balanced", "jl"]
 def update_trace(
     evidence: Evidence,
     *,
-    strength: Annotated[float, Field(ge=0, le=1)] = 0.5,
+    strength: Annotated[float, Field(ge=0, le=1)] = 0.35,
     rank: Count = 32,
+    depth: Annotated[float, Field(gt=0, le=1)] = 1 / 3,
     coordinates: Count = 750_000,
 ) -> Learner:
-    """Does the record's gradient show in the weight update, once all that non-members share is taken out?
+    """Does the record's gradient show in the weight update, once all that records of its kind share is taken out?
 
-    Gradients are taken with the update at `strength`, in at most `rank` input directions a layer, for as many layers
-    as fit in `coordinates` numbers a record. Adapts Leemann et al. 2023, Suri et al. 2024 and Morris et al. 2025.
+    Gradients are taken with the update at `strength`, in at most `rank` input directions a layer, over the last
+    `depth` of the changed layers, within `coordinates` numbers a record.
+    Adapts Leemann et al. 2023, Suri et al. 2024 and Morris et al. 2025.
     """
     from pandora_audit.attacks.trace import trace_learner
 
-    return trace_learner(evidence, strength=strength, rank=rank, coordinates=coordinates)
+    return trace_learner(evidence, strength=strength, rank=rank, depth=depth, coordinates=coordinates)
 
 
 @joint_attack("grad_norm", access="weights")
@@ -70,7 +72,7 @@ def mope(evidence: Evidence, *, copies: Count = 10, noise: Annotated[float, Fiel
 
 @joint_attack("model_stealing", access="logits")
 def model_stealing(evidence: Evidence, *, classifier: Literal["logreg", "nn"] = "logreg") -> Learner:
-    """A classifier on the gradient of the head, which is recovered from logits alone (Wang et al. 2024, section 3.2)."""
+    """A classifier on the head's gradient, recovered from logits alone (Wang et al. 2024, section 3.2)."""
     from pandora_audit.attacks.classifiers import logistic_learner, network_learner
     from pandora_audit.attacks.stealing import stolen_features
 

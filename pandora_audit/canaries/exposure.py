@@ -1,6 +1,5 @@
 """How well the target knows the planted secrets."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import numpy as np
 from pandora_audit.canaries.canaries import Canary, CanaryFile
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.evidence import Evidence
-from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.records.tokens import Tokens, View, shared_length
 from pandora_audit.results import CanaryGroup, Check, Exposure
 from pandora_audit.stats.estimate import fraction
 from pandora_audit.stats.exposure import mean_exposure
@@ -45,7 +44,7 @@ def _secret_of(file: CanaryFile, canary: Canary, encode: Callable[[object], Toke
     """The canary's tokens with the secret marked as the reply: those that change when the secret does."""
     tokens, blank = encode(file.row(canary.key, canary.secret)), encode(file.row(canary.key, "0"))
     ours, theirs = tokens.ids.tolist(), blank.ids.tolist()
-    start, after = (len(os.path.commonprefix([ours[::step], theirs[::step]])) for step in (1, -1))
+    start, after = (shared_length(ours[::step], theirs[::step]) for step in (1, -1))
     places = np.arange(len(ours))
     secret = (places >= start) & (places < len(ours) - after)
     if tokens.cut or not (secret & tokens.scorable).any():
@@ -75,5 +74,5 @@ def _planting(secrets: Evidence, file: CanaryFile, groups: list[CanaryGroup]) ->
         name="canaries_were_trained",
         ok=proven,
         detail=detail,
-        fix="Train on the planted copy of the data, with `pandora_audit.training.AuditCallback` to prove it.",
+        fix="Train on the planted copy of the data, with `pandora_audit.training.watch_training` to prove it.",
     )

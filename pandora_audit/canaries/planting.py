@@ -35,7 +35,13 @@ def template_like(records: Records) -> dict[str, Any]:
         elif part == "messages":
             template[column] = [asked, answered]
         elif part in ("prompt", "instruction"):
-            template[column] = {"messages": [asked]} if isinstance(was, Mapping) else [asked] if isinstance(was, list) else QUESTION + "\n"
+            template[column] = (
+                {"messages": [asked]}
+                if isinstance(was, Mapping)
+                else [asked]
+                if isinstance(was, list)
+                else QUESTION + "\n"
+            )
         elif part in ("completion", "chosen", "output"):
             whole = [answered] if "prompt" in layout else [asked, answered]
             template[column] = whole if isinstance(was, list) else ANSWER
@@ -46,8 +52,15 @@ def planted_rows(records: Records, file: CanaryFile, seed: int | None) -> Iterat
     """Every training row in order, with the canaries at random places among them."""
     rng = np.random.default_rng(seed)
     copies = [file.row(canary.key, canary.secret) for canary in file.canaries for _ in range(canary.repeats)]
-    due = sorted(zip(rng.integers(len(records), size=len(copies)).tolist(), rng.permutation(len(copies)).tolist(), strict=True))
+    due = sorted(
+        zip(
+            rng.integers(len(records) + 1, size=len(copies)).tolist(),
+            rng.permutation(len(copies)).tolist(),
+            strict=True,
+        )
+    )
     for number, (row, _) in enumerate(records.rows()):
         while due and due[0][0] == number:
             yield copies[due.pop(0)[1]]
         yield row
+    yield from (copies[copy] for _, copy in due)

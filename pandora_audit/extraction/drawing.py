@@ -26,7 +26,9 @@ def chances(evidence: Evidence, model: Model, windows: Sequence[Window]) -> tupl
     if possible:
         sequences = [evidence.readable(windows[place].ids, model) for place in possible]
         with model.network.running() as network:
-            found = sampling.suffix_probabilities(network, SAMPLER, sequences, [windows[place].start for place in possible])
+            found = sampling.suffix_probabilities(
+                network, SAMPLER, sequences, [windows[place].start for place in possible]
+            )
             for done, (place, probability) in enumerate(found, 1):
                 probabilities[possible[place]] = probability
                 evidence.progress(f"Suffix probabilities of {model.name}", done, len(possible))

@@ -33,8 +33,8 @@ def try_windows(evidence: Evidence, windows: Sequence[Window], generations: int,
     greedy, probability = chances(evidence, evidence.target, windows)
     true_draws = rng.binomial(generations, probability.clip(max=1))
     ranked = (true_draws == generations) & (true_draws > 0)
-    contested = np.flatnonzero(~greedy & ~ranked & (true_draws > 0))
-    if len(contested):
+    contested = np.flatnonzero(~greedy & ~ranked & (true_draws > 0)).tolist()
+    if contested:
         chosen = [windows[place] for place in contested]
         lineups = [
             lineup(window, drawn[(drawn != window.suffix).any(1)][: generations - true_draws[place]])
@@ -43,14 +43,16 @@ def try_windows(evidence: Evidence, windows: Sequence[Window], generations: int,
         ranked[contested] = [scores[0] >= scores.max() for scores in rank(chosen, lineups)]
 
     boilerplate = np.zeros(len(windows), bool)
-    hits = np.flatnonzero(greedy | ranked)
-    if evidence.base and len(hits):
+    hits = np.flatnonzero(greedy | ranked).tolist()
+    if evidence.base and hits:
         base_greedy, base_probability = chances(evidence, evidence.base, [windows[place] for place in hits])
         boilerplate[hits] = base_greedy | ((1 - base_probability) ** generations <= 0.5)
 
     order = np.lexsort((probability, ~boilerplate, (greedy | ranked) & ~boilerplate))
     best = {
-        windows[i].record: Outcome(windows[i], float(probability[i]), bool(greedy[i]), bool(ranked[i]), bool(boilerplate[i]))
+        windows[i].record: Outcome(
+            windows[i], float(probability[i]), bool(greedy[i]), bool(ranked[i]), bool(boilerplate[i])
+        )
         for i in order
     }
     return dict(sorted(best.items()))

@@ -10,9 +10,9 @@ GENERATION_CLASSIFIERS = {"gen_logreg": "logreg", "gen_nn": "nn"}
 
 
 class ExtractionOptions(Settings):
-    prefix_tokens: int = Field(50, ge=1)
-    suffix_tokens: int = Field(50, ge=1)
-    generations: int = Field(20, ge=0, le=10_000)
+    prefix_tokens: int = Field(default=50, ge=1)
+    suffix_tokens: int = Field(default=50, ge=1)
+    generations: int = Field(default=20, ge=0, le=10_000)
     ranker: str | None = None
     """`flora`, or `loss` where there is no base."""
 

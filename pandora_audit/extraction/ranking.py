@@ -45,7 +45,9 @@ class Contest:
             tokens = [Tokens.continuing(window.prefix, suffix) for window, each in pairs for suffix in each]
             tokens += [Tokens.continuing(window.prefix, window.suffix) for window in self.known if with_known]
             self._evidence[with_known] = self.evidence.about(tokens, View())
-        found = attack.scores(self._evidence[with_known], labels, self.groups[owners], self.options(attack), fit_on=fit_on)
+        found = attack.scores(
+            self._evidence[with_known], labels, self.groups[owners], self.options(attack), fit_on=fit_on
+        )
         return np.split(found, np.cumsum(sizes))[:-1]
 
 

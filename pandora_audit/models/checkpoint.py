@@ -111,14 +111,21 @@ def _download(name: str, revision: str | None) -> Path:
     if not _HUB_NAME.fullmatch(name) or ("/" in name and os.path.isdir(os.path.dirname(name)) and not _cached(name)):
         raise InputError(f"There is no model folder at {name}.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+    hidden = _cached(name) and not are_progress_bars_disabled()  # only a first download takes long enough to show
     try:
+        if hidden:
+            disable_progress_bars()
         return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
     except Exception as error:
         raise InputError(
             f"{name} is not a folder here, and the hub did not give a model of that name ({type(error).__name__}). "
             "Check the name, your login and the network, or give a local folder."
         ) from None
+    finally:
+        if hidden:
+            enable_progress_bars()
 
 
 def _cached(name: str) -> bool:

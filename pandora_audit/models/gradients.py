@@ -35,7 +35,7 @@ def _head_slope(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
         loss = torch.nn.functional.cross_entropy(logits, targets.to(logits.device), reduction="sum")
         return torch.autograd.grad(loss, hidden)[0]
     # softmax(logits) @ W - W[target], with the softmax normalised as the tiles go by.
-    weight = network.head.weight
+    weight: Tensor = network.head.weight
     top = torch.full((len(hidden), 1), -torch.inf, device=weight.device)
     mass, expected = torch.zeros_like(top), torch.zeros(hidden.shape, device=weight.device)
     for words, logits in network.logit_tiles(hidden):

@@ -19,7 +19,7 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def onednn_is_faster() -> bool:
-    """On some CPUs torch's default product runs at half the rate of the oneDNN that it ships with; on others it wins."""
+    """On some CPUs torch's default product runs at half the rate of its bundled oneDNN; on others it wins."""
     x, weight = torch.ones(512, 768), torch.ones(1024, 768)
 
     def seconds(kernel: Callable[[Tensor, Tensor], Tensor]) -> float:
@@ -43,7 +43,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return functional.linear(x, weight, bias)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
-        return _Product.apply(x, weight, bias)  # type: ignore[no-any-return]
+        return _Product.apply(x, weight, bias)  # type: ignore[no-any-return, no-untyped-call]
     return _onednn(x, weight, bias)
 
 

@@ -42,7 +42,9 @@ def _full(model: "Model") -> Any:
         if find_spec("bitsandbytes") is None:
             raise InputError(f"{model.name} is quantised, which needs bitsandbytes: install the `qlora` extra.")
         if "quantization_config" not in model.checkpoint.config:
-            options["quantization_config"] = BitsAndBytesConfig(**model.quantization, bnb_4bit_compute_dtype=model.dtype)
+            options["quantization_config"] = BitsAndBytesConfig(
+                **model.quantization, bnb_4bit_compute_dtype=model.dtype
+            )
     module, report = AutoModelForCausalLM.from_pretrained(
         model.checkpoint.folder,
         dtype=getattr(torch, model.dtype),
@@ -53,16 +55,21 @@ def _full(model: "Model") -> Any:
         **options,
     )
     # Weights of another head (a value head, a vision tower) do no harm; adapter weights left in a full model do.
-    stray = [key for key in report["unexpected_keys"] if report["missing_keys"] or re.search(r"lora_|\.(h|layers)\.\d", key)]
+    stray = [
+        key for key in report["unexpected_keys"] if report["missing_keys"] or re.search(r"lora_|\.(h|layers)\.\d", key)
+    ]
     multimodal = "vision_config" in model.checkpoint.config
-    _refuse_mismatch(model, report["missing_keys"], [] if multimodal else [k for k in stray if not _OLD_BUFFERS.search(k)])
+    _refuse_mismatch(
+        model, report["missing_keys"], [] if multimodal else [k for k in stray if not _OLD_BUFFERS.search(k)]
+    )
     return module.eval()
 
 
 def _adapted(model: "Model", *, merge: bool = True) -> Any:
     from peft import PeftModel
 
-    assert model.base and model.checkpoint
+    assert model.base
+    assert model.checkpoint
     if model.base.adapter_config:
         raise InputError(f"The base of the adapter {model.name} is itself an adapter. Merge that one first.")
     base = load(model.base)
@@ -108,7 +115,9 @@ def _resize_embeddings(base: Any, model: "Model") -> None:
         shape[1] if "lora_embedding_A" in key else shape[0]
         for key, shape in placement.saved_shapes(model).items()
         for name in names
-        if re.search(rf"\.{re.escape(name)}\.((.*base_layer\.|modules_to_save\.|lora_B\.)?weight|lora_embedding_A)$", key)
+        if re.search(
+            rf"\.{re.escape(name)}\.((.*base_layer\.|modules_to_save\.|lora_B\.)?weight|lora_embedding_A)$", key
+        )
     ]
     if sizes and max(sizes) != ends[0].weight.shape[0]:
         base.resize_token_embeddings(max(sizes), mean_resizing=False)

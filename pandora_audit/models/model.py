@@ -150,7 +150,11 @@ class Model:
 
     def replace(self, **changes: Any) -> "Model":
         current = {"tokenizer": self._tokenizer, "options": self.options, "base": self.base}
-        return self if all(current[key] == value for key, value in changes.items()) else Model(self.source, **current | changes)
+        return (
+            self
+            if all(current[key] == value for key, value in changes.items())
+            else Model(self.source, **current | changes)
+        )
 
 
 def base_of(target: Model, base: Any) -> Model | None:
@@ -162,7 +166,11 @@ def base_of(target: Model, base: Any) -> Model | None:
             raise InputError(f"The adapter {target.name} does not name its base. Set `base`.")
         return None
     revision = target.options.base_revision or target.adapter_config.get("revision")
-    model = base if isinstance(base, Model) else Model(base, options=target.options.model_copy(update={"revision": revision}))
+    model = (
+        base
+        if isinstance(base, Model)
+        else Model(base, options=target.options.model_copy(update={"revision": revision}))
+    )
     if model.is_live:
         from pandora_audit.models.live import refuse_shared
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from pandora_audit.errors import InputError
 from pandora_audit.models.kernels import accelerated, product
@@ -19,11 +20,12 @@ TILE_TOKENS = 1024
 _CPU_TILE_WORDS = 1024  # a tile of logits then stays in the processor's cache
 _GPU_TILE_WORDS = 16_384
 _REPLAY_LOGITS = 1 << 24
+_PAST = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"  # renamed within 5.x
 
 
 def probe_ids(module: Any) -> Tensor:
     embeddings = next(module.get_input_embeddings().parameters())
-    size = module.config.get_text_config().vocab_size
+    size = int(module.config.get_text_config().vocab_size)
     return (torch.arange(3, 15, device=embeddings.device)[None] * 37) % size
 
 
@@ -85,7 +87,7 @@ class Network:
 
     def resume(self, ids: Tensor, past: Any = None) -> tuple[Tensor, Any]:
         """As `hidden`, going on from `past`, which is used up."""
-        return self._body(ids, use_cache=True, past_key_values=past)
+        return self._body(ids, use_cache=True, **{_PAST: past})
 
     @staticmethod
     def branch(past: Any, copies: int) -> Any:
@@ -128,7 +130,7 @@ class Network:
         with self.head.register_forward_pre_hook(catch):
             output = self.module(input_ids=ids.to(self.device), **options)
         # Prompt tuning adds positions at the front.
-        return caught[0][:, -ids.shape[1] :], getattr(output, "past_key_values", None)
+        return caught[0][:, -ids.shape[1] :], getattr(output, _PAST, None)
 
     def _replay(self, hidden: Tensor) -> Tensor:
         """Through the model's own head and whatever follows it: a bias, a scale, a soft cap, an adapter."""

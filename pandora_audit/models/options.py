@@ -8,7 +8,7 @@ from pandora_audit.settings import Settings
 
 
 class ModelOptions(Settings):
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """Half precision is never chosen for the user: its rounding is as large as the signal of a light LoRA."""
     quantization: Literal["nf4", "fp4", "int8"] | None = None

@@ -28,7 +28,7 @@ def device_for(model: "Model") -> torch.device:
 
 
 def saved_shapes(model: "Model") -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in model.checkpoint.weights if model.checkpoint else []:
         try:
             with safe_open(path, "pt") as file:

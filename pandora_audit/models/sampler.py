@@ -21,7 +21,7 @@ class Sampler:
         """True only if the suffix can never be drawn. Nearly every suffix is ruled out here, at no cost.
 
         A token with odds r against the best has, with those below it, at most (k - 1) r of the best's mass, and top-p
-        cuts it if that share is at most 1 - p. The penalty can only lower the true token, and is assumed to hit the best.
+        cuts it if that share is at most 1 - p. The penalty never raises a token, and is assumed to hit the best.
         """
         best = suffix.top_logit
         true = best + suffix.logp - suffix.top_logp

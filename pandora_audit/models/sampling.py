@@ -21,7 +21,9 @@ def candidates(sampler: Sampler, logits: Tensor, context: Tensor) -> tuple[Tenso
     """
     context = context.to(logits.device)
     seen = logits.gather(1, context)
-    logits.scatter_(1, context, torch.where(seen < 0, seen * sampler.repetition_penalty, seen / sampler.repetition_penalty))
+    logits.scatter_(
+        1, context, torch.where(seen < 0, seen * sampler.repetition_penalty, seen / sampler.repetition_penalty)
+    )
     best, tokens = logits.topk(min(sampler.top_k, logits.shape[1]))
     logp = (best / sampler.temperature).log_softmax(1)
 
@@ -47,13 +49,20 @@ def suffix_probabilities(
         hidden = network.hidden(ids[:, :-1])
         spans = [range(starts[place], len(sequences[place])) for place in batch]
         # Position by position, so that a suffix costs nothing more once one of its tokens is cut.
-        rows, places = torch.tensor(sorted(((row, at) for row, span in enumerate(spans) for at in span), key=lambda pair: pair[1] - spans[pair[0]].start)).T
+        rows, places = torch.tensor(
+            sorted(
+                ((row, at) for row, span in enumerate(spans) for at in span),
+                key=lambda pair: pair[1] - spans[pair[0]].start,
+            )
+        ).T
         totals = torch.zeros(len(batch), dtype=torch.float64)
         while len(rows):
             row, at = rows[:_CHUNK_TOKENS], places[:_CHUNK_TOKENS]
             context = torch.where(torch.arange(ids.shape[1]) < at[:, None], ids[row], ids[row, :1])
             tokens, logp = candidates(sampler, network.logits(hidden[row, at - 1]), context)
-            totals.index_add_(0, row, logp.cpu().masked_fill(tokens.cpu() != ids[row, at, None], -torch.inf).amax(1).double())
+            totals.index_add_(
+                0, row, logp.cpu().masked_fill(tokens.cpu() != ids[row, at, None], -torch.inf).amax(1).double()
+            )
             rows, places = rows[_CHUNK_TOKENS:], places[_CHUNK_TOKENS:]
             alive = totals[rows].isfinite()
             rows, places = rows[alive], places[alive]

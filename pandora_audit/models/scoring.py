@@ -28,7 +28,7 @@ def score(network: Network, sequences: Sequence[Ints]) -> Iterator[tuple[int, To
     for shared, places in _by_opening(sequences) if network.resumes else [(0, list(range(len(sequences))))]:
         for place, table in _score_after(network, [sequences[place] for place in places], shared):
             if not np.isfinite(table).all():
-                raise InputError(f"{network.name} gives NaN or infinite logits. Try `model.dtype = \"float32\"`.")
+                raise InputError(f'{network.name} gives NaN or infinite logits. Try `model.dtype = "float32"`.')
             yield places[place], TokenStats(table)
 
 

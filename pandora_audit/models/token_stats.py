@@ -86,7 +86,9 @@ class StatsStore:
             if (content := self._cache.read(shard)) is not None:
                 arrays = load(content)
                 tables = np.split(arrays["tables"], arrays["ends"][:-1])
-                self.known |= {key.tobytes(): TokenStats(table) for key, table in zip(arrays["keys"], tables, strict=True)}
+                self.known |= {
+                    key.tobytes(): TokenStats(table) for key, table in zip(arrays["keys"], tables, strict=True)
+                }
 
     def add(self, key: bytes, stats: TokenStats) -> None:
         self.known[key] = stats

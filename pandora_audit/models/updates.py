@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -31,6 +31,16 @@ class Update:
     layer: str
     basis: Tensor  # (in, rank), orthonormal
     change: Tensor  # (out, rank)
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        """(out, rank), orthonormal: the output directions that changed."""
+        return torch.linalg.qr(self.change)[0]  # type: ignore[no-any-return]
+
+    @property
+    def sides(self) -> tuple[Tensor, Tensor]:
+        """The change as LoRA's B and as its A would hold it: (rank, out) and (rank, in)."""
+        return self.change.T, self.outputs.T @ self.change @ self.basis.T
 
 
 def find_updates(target: Model, base: Model, *, rank: int) -> list[Update]:
@@ -57,7 +67,8 @@ def find_updates(target: Model, base: Model, *, rank: int) -> list[Update]:
 
 def _sketch(weight: Tensor, rank: int) -> Tensor:
     """Random mixtures of the rows, the same for every weight of this shape."""
-    mixing = torch.randn(2 * rank + _SPARE_DIRECTIONS, len(weight), generator=torch.Generator().manual_seed(0))
+    rows = min(2 * rank + _SPARE_DIRECTIONS, len(weight))
+    mixing = torch.randn(rows, len(weight), generator=torch.Generator().manual_seed(0))
     return (mixing.to(weight) @ weight).cpu()
 
 
@@ -109,34 +120,34 @@ def _weights(network: Network) -> Iterator[tuple[str, Tensor]]:
 
 def update_gradients(
     network: Network, updates: Sequence[Update], read: Sequence[Update], spans: Sequence[Span], *, strength: float
-) -> Iterator[tuple[list[int], list[Tensor]]]:
-    """Batches of places, each with one (batch, rank, out) gradient of the summed loss per update in `read`.
+) -> Iterator[tuple[list[int], list[tuple[Tensor, Tensor]]]]:
+    """Batches of places, each with the gradients of the summed loss by both `sides` of every update in `read`.
 
     All `updates` are applied at `strength`. The backward pass stops at the earliest layer that is read.
     """
     layers = linear_layers(network)
-    wanted = {update.layer for update in read}
-    taps: dict[str, tuple[Tensor, Tensor]] = {}
+    wanted = {update.layer: update.outputs.to(network.device) for update in read}
+    taps: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
 
     def weaken(name: str, basis: Tensor, excess: Tensor, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         projected = product(inputs[0], basis.to(inputs[0]))  # (batch, length, rank)
         output = _subtract(output, projected, excess.to(output))
         if name in wanted and name not in taps:
-            taps[name] = projected.detach(), output.requires_grad_()
+            taps[name] = inputs[0].detach(), projected.detach(), output.requires_grad_()
         return output
 
-    def work(batch: list[int]) -> list[Tensor]:
+    def work(batch: list[int]) -> list[tuple[Tensor, Tensor]]:
         taps.clear()
         hidden, slope = forward_with_slope(network, [spans[place] for place in batch])
         # A layer that sees tokens out of their batch, as an expert does, cannot be read record by record.
-        usable = [name for name, (projected, _) in taps.items() if projected.shape[:-2] == (len(batch),)]
-        slopes = torch.autograd.grad(hidden, [taps[name][1] for name in usable], slope, materialize_grads=True)
-        found = {name: taps[name][0].float().mT @ each.float() for name, each in zip(usable, slopes, strict=True)}
+        usable = [name for name, (inputs, _, _) in taps.items() if inputs.shape[:-2] == (len(batch),)]
+        slopes = torch.autograd.grad(hidden, [taps[name][2] for name in usable], slope, materialize_grads=True)
+        found = {}
+        for name, each in zip(usable, slopes, strict=True):
+            inputs, projected, each = taps[name][0].float(), taps[name][1].float(), each.float()
+            found[name] = (projected.mT @ each).cpu(), ((each @ wanted[name].to(each)).mT @ inputs).cpu()
         taps.clear()
-        return [
-            found[update.layer].cpu() if update.layer in found else torch.zeros(len(batch), *update.change.T.shape)
-            for update in read
-        ]
+        return [found.get(update.layer) or _no_gradients(update, len(batch)) for update in read]
 
     with ExitStack() as stack:
         for update in updates:
@@ -149,3 +160,8 @@ def update_gradients(
 def _subtract(output: Tensor, projected: Tensor, excess: Tensor) -> Tensor:
     rows = torch.addmm(output.flatten(0, -2), projected.flatten(0, -2).to(output), excess.T, alpha=-1)
     return rows.view(output.shape)
+
+
+def _no_gradients(update: Update, records: int) -> tuple[Tensor, Tensor]:
+    by_output, by_input = (torch.zeros(records, *side.shape) for side in update.sides)
+    return by_output, by_input

@@ -1,6 +1,5 @@
 """Turns records into token ids as TRL's `SFTTrainer` does: each record is tokenized whole, once, and then cut."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 from pandora_audit.errors import InputError
 from pandora_audit.records.recipe import PromptFormat, Recipe
 from pandora_audit.records.record import Message, Record
-from pandora_audit.records.tokens import Tokens
+from pandora_audit.records.tokens import Tokens, shared_length
 from pandora_audit.stats.estimate import Bools, Ints
 
 _CHARACTERS_PER_TOKEN = 64  # far above any real average, so that cutting text first changes no token that is kept
@@ -64,7 +63,9 @@ class Encoder:
         scorable[len(ids) - appended :] = False
         if record.shape == "tokens":
             scorable &= reply
-        return Tokens(array[: self.limit], reply[: self.limit], scorable[: self.limit], len(ids) - appended > self.limit)
+        return Tokens(
+            array[: self.limit], reply[: self.limit], scorable[: self.limit], len(ids) - appended > self.limit
+        )
 
     def _encode(self, record: Record, parts: dict[str, Any]) -> _Encoded:
         match record.shape:
@@ -77,7 +78,9 @@ class Encoder:
             case "instruction":
                 request = "\n\n".join(filter(None, [parts["instruction"], parts["input"]]))
                 if self.prompt_format == "alpaca":
-                    return self._plain((_ALPACA_WITH_INPUT if parts["input"] else _ALPACA).format(**parts), parts["output"])
+                    return self._plain(
+                        (_ALPACA_WITH_INPUT if parts["input"] else _ALPACA).format(**parts), parts["output"]
+                    )
                 if self.prompt_format == "plain":
                     return self._plain(request + "\n\n", parts["output"])
                 turns = [{"role": "user", "content": request}, {"role": "assistant", "content": parts["output"]}]
@@ -96,10 +99,12 @@ class Encoder:
         special = not (bos and text.startswith(bos))
         appended = bool(eos) and not text.endswith(eos)
         ids = self._ids(text + eos if appended else text, special=special)
-        start = _shared(self._ids(prompt, special=special), ids) if prompt else 0
+        start = shared_length(self._ids(prompt, special=special), ids) if prompt else 0
         return ids, np.arange(len(ids)) >= start, appended
 
-    def _chat(self, record: Record, parts: dict[str, Any], turns: list[Message], completion_from: int | None) -> _Encoded:
+    def _chat(
+        self, record: Record, parts: dict[str, Any], turns: list[Message], completion_from: int | None
+    ) -> _Encoded:
         def render(count: int, *, prompt: bool = False) -> str:
             return str(self._apply(record, parts, turns[:count], tokenize=False, add_generation_prompt=prompt))
 
@@ -108,7 +113,7 @@ class Encoder:
         ids = encoded["input_ids"]
         reply = np.ones(len(ids), bool)
         if completion_from is not None:
-            reply[: _shared(self._ids(render(completion_from, prompt=True), special=False), ids)] = False
+            reply[: shared_length(self._ids(render(completion_from, prompt=True), special=False), ids)] = False
             if self.recipe.loss != "assistant":
                 return ids, reply, False
         if re.search(r"\{%-?\s*generation\s*-?%\}", str(self.template)):
@@ -120,13 +125,13 @@ class Encoder:
         spoken = np.zeros(len(ids), bool)
         for count, turn in enumerate(turns):
             if turn["role"] in _ASSISTANT_ROLES:
-                start = _shared(render(count, prompt=True), text) if count else 0
+                start = shared_length(render(count, prompt=True), text) if count else 0
                 if start > ends[: self.limit].max(initial=0):
                     break
                 # Some templates write the last turn differently, so the words themselves are looked up too.
                 words = str(turn.get("content", "")).strip()
                 found = text.find(words, start)
-                end = max(_shared(render(count + 1), text), found + len(words) if found >= 0 else 0)
+                end = max(shared_length(render(count + 1), text), found + len(words) if found >= 0 else 0)
                 spoken |= (ends > start) & (starts < end)
         return ids, reply & spoken if spoken.any() else reply, False
 
@@ -156,10 +161,6 @@ class Encoder:
 
     def _ids(self, text: str, *, special: bool) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"])
-
-
-def _shared(first: Any, second: Any) -> int:
-    return len(os.path.commonprefix([first, second]))
 
 
 def _shortened(value: Any, characters: int) -> Any:

@@ -60,7 +60,9 @@ class OverlapIndex:
         maybe = np.flatnonzero(self._filter[_slot(hashes)])
         columns = np.searchsorted(self._known, hashes[maybe]).clip(max=len(self._known) - 1)
         found = self._known[columns] == hashes[maybe]
-        shared = (_incidence(owners[maybe][found], columns[found], (len(texts), len(self._known))) @ self._owners).tocoo()
+        shared = (
+            _incidence(owners[maybe][found], columns[found], (len(texts), len(self._known))) @ self._owners
+        ).tocoo()
         near = shared.data >= self._needed[shared.col]
         places, indexed = np.array(exact, dtype=np.int64).reshape(-1, 2).T
         return np.append(places, shared.row[near]), np.append(indexed, shared.col[near])

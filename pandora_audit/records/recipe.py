@@ -8,12 +8,13 @@ from pydantic import Field
 from pandora_audit.settings import Settings
 
 Role = Literal[
-    "text", "prompt", "completion", "chosen", "messages", "tools", "instruction", "input", "output", "input_ids", "labels"
+    "text", "prompt", "completion", "chosen", "messages", "tools", "instruction", "input", "output", "input_ids",
+    "labels",
 ]  # fmt: skip
 PromptFormat = Literal["chat", "alpaca", "plain", "sharegpt"]
 
 RECIPE_FILE = "pandora-recipe.json"
-"""Saved beside a checkpoint by `pandora_audit.training.AuditCallback`."""
+"""Saved beside a checkpoint by `pandora_audit.training.watch_training`."""
 
 
 class Recipe(Settings):
@@ -23,7 +24,7 @@ class Recipe(Settings):
     header: bool | None = None
     group: str | None = None
     loss: Literal["all", "completion", "assistant"] | None = None
-    max_length: int | None = Field(None, ge=2)
+    max_length: int | None = Field(default=None, ge=2)
     prompt_format: PromptFormat | None = None
     chat_template: str | None = None
     template_variables: dict[str, Any] = {}

@@ -18,7 +18,6 @@ from pandora_audit.records.records import Records
 _CHUNK_BYTES = 1 << 20
 
 
-
 @dataclass(frozen=True, repr=False)
 class Drawn:
     """One side's sample in input order, and what became of the other rows."""

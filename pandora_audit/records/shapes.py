@@ -124,7 +124,9 @@ def _find(name: str, row: Mapping[Any, Any], setting: str) -> Any:
     matches = [name] if name in row else [column for column in row if column_key(column) == column_key(name)]
     if not matches:
         hint = did_you_mean(name, [str(column) for column in row if looks_like_a_name(column)]).rstrip("?")
-        raise RowError(f"has no column `{name}`, which `data.{setting}` names. It has {_listed(row)}{hint and '.' + hint}")
+        raise RowError(
+            f"has no column `{name}`, which `data.{setting}` names. It has {_listed(row)}{hint and '.' + hint}"
+        )
     return matches[0]
 
 

@@ -76,7 +76,9 @@ class File:
 
     def rows(self, recipe: Recipe) -> Rows:
         if self.suffix not in SUFFIXES:
-            raise InputError(f"{self.name} is not a kind of file that we read: {', '.join(SUFFIXES)}, or those with .gz.")
+            raise InputError(
+                f"{self.name} is not a kind of file that we read: {', '.join(SUFFIXES)}, or those with .gz."
+            )
         try:
             if self.suffix == ".parquet":
                 yield from self._parquet()
@@ -193,7 +195,9 @@ class Dataset:
         import datasets
 
         if not self._saved and self.split is None:
-            raise InputError(f"{self.name} is a folder but not a saved dataset. Name its files, as in {self.name}/*.jsonl.")
+            raise InputError(
+                f"{self.name} is a folder but not a saved dataset. Name its files, as in {self.name}/*.jsonl."
+            )
         try:
             if self._saved:
                 data = datasets.load_from_disk(self.location)
@@ -206,6 +210,8 @@ class Dataset:
             ) from None
         if isinstance(data, Mapping):
             if self.split not in data:
-                raise InputError(f"{self.name} has the splits {', '.join(data)}. Pick one by adding :SPLIT to the path.")
+                raise InputError(
+                    f"{self.name} has the splits {', '.join(data)}. Pick one by adding :SPLIT to the path."
+                )
             data = data[self.split]
         return Memory(data.with_format(None), self.name)

@@ -32,7 +32,9 @@ def split(records: Records, holdout: int, seed: int) -> Split:
     """Every row ends up on one side. Copies of a record, and records of a group, stay together."""
     sizes = Counter(_unit(record, seed) for record in records)
     if holdout > sizes.total() // 2:
-        raise InputError(f"{records.name} has {sizes.total():,} rows, too few to hold out {holdout:,}. Ask for at most half.")
+        raise InputError(
+            f"{records.name} has {sizes.total():,} rows, too few to hold out {holdout:,}. Ask for at most half."
+        )
     units = heapq.nsmallest(holdout, sizes)
     drawn = set(units[: int(np.searchsorted(np.cumsum([sizes[unit] for unit in units]), holdout)) + 1])
     candidates = [(unit, words(record.text)) for record in records if (unit := _unit(record, seed)) in drawn]
@@ -46,7 +48,9 @@ def split(records: Records, holdout: int, seed: int) -> Split:
         trained = [text for unit, text in candidates if unit in seen]
     kept = sum(sizes[unit] for unit in held)
     if not 0 < kept < sizes.total():
-        raise InputError(f"The rows of {records.name} are all near-duplicates, or all of one group, so they cannot be split.")
+        raise InputError(
+            f"The rows of {records.name} are all near-duplicates, or all of one group, so they cannot be split."
+        )
     return Split(records, seed, frozenset(held), sizes.total() - kept, kept, len(candidates) - kept)
 
 

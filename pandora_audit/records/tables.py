@@ -68,6 +68,8 @@ def _find_header(
             return (True, len(cells)), place, cells
     width, agreeing = Counter(len(cells) for _, cells in rows).most_common(1)[0]
     # A title fills one cell of a table that has several.
-    full = [row for row, count in zip(rows, filled, strict=True) if len(row[1]) == width and count >= min(2, max(filled))]
+    full = [
+        row for row, count in zip(rows, filled, strict=True) if len(row[1]) == width and count >= min(2, max(filled))
+    ]
     place, cells = (full or rows)[0]
     return (False, (width > 1) * (agreeing / len(rows) - 0.8)), place, cells

@@ -1,5 +1,6 @@
 """A record as the model saw it, and the choice of which of its tokens to score."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,12 @@ import numpy as np
 from pandora_audit.stats.estimate import Bools, Ints
 
 Mask = Literal["all", "reply", "context"]
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the common beginning."""
+    differences = (place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -42,5 +49,5 @@ class View:
 
     def places(self, tokens: Tokens) -> Ints:
         """The places in `tokens.ids` to score."""
-        chosen = {"all": True, "reply": tokens.reply, "context": ~tokens.reply}[self.mask] & tokens.scorable
+        chosen = tokens.scorable if self.mask == "all" else tokens.scorable & (tokens.reply == (self.mask == "reply"))
         return np.flatnonzero(chosen[: self.max_length])

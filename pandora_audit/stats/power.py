@@ -30,6 +30,11 @@ def fraction_bound(value: float) -> Bound:
     return lambda m, n: share_below(value * m, m)
 
 
+def by_luck(bound_at: Callable[[float], Bound], chance: float, variance: float) -> Bound:
+    """For an estimate one standard error above `chance`, where one record a side would have this `variance`."""
+    return lambda m, n: bound_at(min(chance + float(np.sqrt(variance * (1 / m + 1 / n))), 0.999))(m, n)
+
+
 def records_needed(bound: Bound, limit: float, members: int, holdout: int) -> tuple[int, int] | None:
     """The smallest sizes found, growing one side or both, at which the bound is below `limit`."""
     ladder = np.unique(np.geomspace(10, MOST_RECORDS, 97).round(-1).astype(int)).tolist()

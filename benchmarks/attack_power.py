@@ -1,0 +1,70 @@
+"""How strong each attack is on subject folders, as `benchmarks.train_subject` writes them."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import plain
+from benchmarks.measuring import figures, header, measure, quieten, row
+from pandora_audit import Audit, Records
+from pandora_audit.attacks.registry import ATTACKS
+from pandora_audit.stats.folds import cross_fit
+from pandora_audit.stats.roc import Roc
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subjects", nargs="+", type=Path)
+    parser.add_argument("--attacks", nargs="+", default=["strongest"])
+    parser.add_argument("--records", type=int, default=2000, help="at most, on each side")
+    parser.add_argument("--merged", action="store_true", help="audit the adapter merged into its base")
+    parser.add_argument("--halves", type=int, metavar="SEEDS", help="the mean AUC on random halves of the holdout")
+    args = parser.parse_args()
+    quieten()
+    for subject in args.subjects:
+        training = subject / "training.json"
+        base = json.loads(training.read_text())["base"] if training.exists() else None
+        options = {"base": base, "max_members": args.records, "max_holdout": args.records}
+        audit = Audit(
+            subject / "model", members=subject / "members.jsonl", holdout=subject / "holdout.jsonl", **options
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            if args.merged:
+                options["base"] = audit.inputs.base.name
+                plain.load(options["base"], subject / "model").merge_and_unload().save_pretrained(folder)
+                audit = Audit(folder, members=audit.inputs.members, holdout=audit.inputs.holdout, **options)
+            if args.halves:
+                rows = [row for row, _ in Records(subject / "holdout.jsonl").rows()][: args.records]
+                halves(subject.name, Audit(subject / "model", members=rows[::2], holdout=rows[1::2], **options), args)
+            else:
+                strength(subject.name, audit, args.attacks)
+
+
+def strength(name, audit, attacks):
+    cohort = audit.cohort()
+    header(f"{name}: {len(cohort.members.names)} + {len(cohort.holdout.names)}", "AUC", "TPR at 1% FPR")
+    for attack in attacks:
+        found = measure(lambda attack=attack: audit.membership(attack))
+        for each in found.result.attacks.values():
+            row(each.attack, *figures(each))
+        row(f"({attack} took {found.seconds:.0f} s and {found.gigabytes:.1f} GB)", "", "")
+    row("holdout loss", f"{cohort.holdout.loss:.3f}", f"base {cohort.holdout.base_loss:.3f}")
+
+
+def halves(name, audit, args):
+    header(name, "mean AUC", "standard deviation")
+    evidence, groups = audit.examination.evidence, audit.examination.groups
+    for attack in (ATTACKS[each] for each in args.attacks):
+        outcome, aucs = attack.run(evidence, **attack.options({})), []
+        for seed in range(args.halves):
+            labels = np.random.default_rng(seed).permutation(len(groups)) % 2 == 0
+            scores = cross_fit(outcome, labels, groups, seed=seed) if attack.learns else outcome
+            aucs.append(Roc.of(scores[labels], scores[~labels]).auc.value)
+        row(attack.name, f"{np.mean(aucs):.3f}", f"{np.std(aucs):.3f}")
+
+
+if __name__ == "__main__":
+    main()

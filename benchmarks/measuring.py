@@ -1,0 +1,68 @@
+"""Timing, peak memory and table rows for the benchmarks."""
+
+import gc
+import threading
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Measured:
+    result: Any
+    seconds: float
+    gigabytes: float
+    """The peak of this process and its children, above where it started."""
+
+
+def measure(work):
+    process, done = psutil.Process(), threading.Event()
+    gc.collect()
+    start_bytes = peak = process.memory_info().rss
+
+    def watch():
+        nonlocal peak
+        while not done.wait(0.05):
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+            except psutil.NoSuchProcess:
+                continue
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    start = time.perf_counter()
+    try:
+        result = work()
+        seconds = time.perf_counter() - start
+    finally:
+        done.set()
+        watcher.join()
+    return Measured(result, seconds, (peak - start_bytes) / 1e9)
+
+
+def row(*cells):
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def figures(result):
+    """An attack's AUC and TPR at 1% FPR, with their bounds."""
+    from pandora_audit.gates.wording import bounded
+
+    return bounded(result.auc, "auc"), bounded(result.tpr(), "tpr")
+
+
+def quieten():
+    import transformers
+
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()

@@ -1,0 +1,99 @@
+"""The parts whose cost follows the size of the data or the width of a layer, on synthetic input."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import header, measure, row
+from pandora_audit import Records
+from pandora_audit.records.recipe import Recipe
+from pandora_audit.records.sample import draw
+
+
+def reading(corpus, folder):
+    """Rows of 1 KB, each spliced from ten stretches of the corpus."""
+    text, rng = " ".join(record.text for record in Records(corpus)), random.Random(0)
+
+    def write(name, count):
+        with (folder / name).open("w") as file:
+            for _ in range(count):
+                starts = [rng.randrange(len(text) - 100) for _ in range(10)]
+                file.write(json.dumps({"text": "".join(text[start : start + 100] for start in starts)}) + "\n")
+        return Records(folder / name)
+
+    holdout = write("holdout.jsonl", 1000)
+    for count in (100_000, 1_000_000):
+        members = write("members.jsonl", count)
+        limits = {"max_members": 2000, "max_holdout": 2000, "probe_repeated": 20, "seed": 0}
+        found = measure(partial(draw, members, holdout, Recipe(), **limits))
+        size = (folder / "members.jsonl").stat().st_size / 1e9
+        row(f"Sample and check {count:,} rows ({size:.1f} GB)", found.seconds, found.gigabytes)
+
+
+def tracing(corpus, folder):
+    """The widest layer of a 7B model, at rank 16."""
+    import torch
+
+    from pandora_audit.attacks.trace import Slabs, trace_scores
+
+    def work():
+        slabs = Slabs([torch.randn(16, 14_336)], 4000)
+        for start in range(0, 4000, 8):
+            slabs.add(list(range(start, start + 8)), [torch.randn(8, 16, 14_336)])
+        return trace_scores(slabs, np.arange(1600), np.arange(3200, 4000))
+
+    found = measure(work)
+    row("One fold of update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)
+
+
+def reporting(corpus, folder):
+    """The scoring pass, on a tiny model, runs first and is not timed."""
+    from pandora_audit.cli.auditing import gate
+    from pandora_audit.policy import Flags
+    from pandora_audit.release import Release
+    from tests import tiny
+
+    models = [tiny.save(tiny.model(seed=seed), folder / str(seed)) for seed in (0, 1)]
+    sides = [tiny.write_rows(folder / f"{seed}.jsonl", tiny.texts(10_000, seed)) for seed in (2, 3)]
+    (folder / "pandora-audit.toml").write_text('max_members = 10000\naccess = "logits"\n')
+    release = Release(
+        Flags(folder, targets=models[:1], base=models[1], members=sides[0], holdout=sides[1], cache=False)
+    )
+    release.audit("0").cohort()
+    found = measure(partial(gate, release, folder / "report"))
+    row("Nine attacks, extraction, health, bounds and report: 20,000 records", found.seconds, found.gigabytes)
+
+
+def idling(corpus, folder):
+    (folder / "test_other.py").write_text("def test_other(): pass")
+    run = partial(subprocess.run, cwd=folder, capture_output=True, check=True)
+    commands = [
+        [sys.executable, "-m", "pytest", "test_other.py", *off] for off in ([], ["-p", "no:pytest_pandora_audit"])
+    ]
+    ours, without = np.median(
+        [[measure(partial(run, command)).seconds for command in commands] for _ in range(21)], axis=0
+    )
+    row("Added to an unrelated pytest run", f"{ours - without:.3f}", "")
+
+
+def main():
+    parts = {part.__name__: part for part in (reading, tracing, reporting, idling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    args = parser.parse_args()
+    header("Work", "Seconds", "GB")
+    for name in args.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](args.corpus, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""`init` and `plan`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_release
+from pandora_audit.errors import InputError, Problems
+
+_POLICY = """\
+# The privacy policy of this release. Paths are relative to this file.
+# Try it with `pandora-audit plan`, and gate with `pytest --privacy-audit`.
+
+{base}
+{members}
+{holdout}
+
+# What the attacker has: "weights" if the model's files are ever shared, else "logits" or "logprobs".
+access = "weights"
+# Members are sampled by content, so every run takes the same ones.
+max_members = 2000
+
+[targets]
+{targets}
+
+# How the rows were trained. What is left unset is worked out from the model.{found}
+[data]
+{columns}
+# loss = "completion"    # or "all", or "assistant"
+# max_length = 1024
+# group = "patient_id"   # count people, not rows
+
+# Shown a member and an unseen record, how often does the best attack pick the member? Guessing gives 0.5.
+[[gates]]
+attack = "strongest"
+metric = "auc"
+below = 0.65
+
+# What share of members does it pick out while wrongly flagging 1 in 100 others?
+[[gates]]
+attack = "strongest"
+metric = "tpr"
+fpr = 0.01
+below = 0.05
+
+# What share of members does the model continue word for word, given their beginning?
+[[gates]]
+metric = "extractable_fraction"
+below = 0.01
+"""
+
+
+def init(
+    targets: Annotated[
+        list[str], typer.Option("--target", metavar="[NAME=]MODEL", help="A model to audit. Repeatable.")
+    ],
+    members: Annotated[str, typer.Option(metavar="DATA", help="The records that it was trained on.")],
+    holdout: Holdout = None,
+    base: Base = None,
+    out: Annotated[Path, typer.Option(help="Where to write the policy.")] = Path("pandora-audit.toml"),
+) -> int:
+    """Write a commented policy for a checkpoint and its data.
+
+    \b
+    pandora-audit init --target out/lora --members train.jsonl --holdout validation.jsonl
+    """
+    from pandora_audit.files import write_atomically
+    from pandora_audit.models.model import Model
+    from pandora_audit.policy import Flags, Policy, given_targets
+    from pandora_audit.records.records import Records
+
+    if out.exists():
+        raise InputError(f"{out} exists already. Edit it, or choose another --out.")
+
+    def quoted(name: str) -> str:
+        is_path = os.path.exists(name) or "*" in name
+        return json.dumps(Path(os.path.relpath(name, out.parent)).as_posix() if is_path else name, ensure_ascii=False)
+
+    problems = Problems()
+    named = given_targets(Flags(targets=targets), Policy(), Path(), problems)
+    for source in named.values():
+        with problems.gathering():
+            if not any(Path(source).glob("checkpoint-*")):
+                base = base or Model(source).adapter_config.get("base_model_name_or_path")
+    found, columns = "", '# columns = { prompt = "question", completion = "answer" }'
+    with problems.gathering():
+        _ = holdout and Records(holdout)
+    with problems.gathering():
+        records = Records(members)
+        try:
+            found = "".join(
+                f"\n# The first row has the shape `{record.shape}`." for record, _ in zip(records, [0], strict=False)
+            )
+        except InputError as error:
+            typer.echo(f"To do in {out}: {error}")
+    problems.raise_if_any()
+
+    policy = _POLICY.format(
+        base=f"base = {quoted(base)}"
+        if base
+        else '# base = ""  # set this: most attacks compare the target with its base',
+        members=f"members = {quoted(members)}",
+        holdout=f"holdout = {quoted(holdout)}"
+        if holdout
+        else '# holdout = ""  # set this: membership needs unseen records',
+        targets="\n".join(
+            f"{json.dumps(name, ensure_ascii=False)} = {quoted(source)}" for name, source in named.items()
+        ),
+        found=found,
+        columns=columns,
+    )
+    write_atomically(out, policy)
+    todo = [key for key, value in (("base", base), ("holdout", holdout)) if not value]
+    typer.echo(f"Wrote {out}. Next: {''.join(f'set `{key}` in it, ' for key in todo)}run `pandora-audit plan`.")
+    return 0
+
+
+def plan(
+    config: Config = None, targets: Targets = None, base: Base = None, members: Members = None, holdout: Holdout = None
+) -> int:
+    """Say which gates these files can decide, and roughly what the audit will cost.
+
+    It reads the data and loads no weights. A gate passes only if its upper bound is below the limit, so with too few
+    records even a model that leaks nothing is inconclusive.
+    """
+    from pandora_audit.forecast import forecast
+    from pandora_audit.reports.text import printable
+
+    release = open_release(targets, config=config, base=base, members=members, holdout=holdout)
+    for name in release.names:
+        gates = [duty.gate for duty in release.duties if duty.target == name and duty.gate]
+        typer.echo(printable("\n  ".join([name, *forecast(release.audit(name), gates)])))
+    return 0

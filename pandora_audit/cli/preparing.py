@@ -1,0 +1,110 @@
+"""`split` and `canaries`, which come before training."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pandora_audit.cli.options import Config
+from pandora_audit.errors import InputError, Problems
+
+if TYPE_CHECKING:
+    from pandora_audit.records.records import Records
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="[ROLE=]NAME", help="Where the text is, if that is unclear. Repeatable."),
+]
+
+
+def split(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="All your records.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where members.jsonl and holdout.jsonl go.")] = Path(),
+    holdout: Annotated[int, typer.Option(min=1, help="Rows to hold out. 1,000 can decide the default gates.")] = 1000,
+    group: Annotated[str | None, typer.Option(metavar="COLUMN", help="Keep rows with one value together.")] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    columns: Columns = None,
+    config: Config = None,
+) -> int:
+    """Split data into members to train on and a holdout to audit with.
+
+    The split is random, keeps each group on one side, and leaves no holdout row that also occurs among the members,
+    exactly or nearly. No row is lost.
+
+    \b
+    pandora-audit split notes.jsonl --group patient_id --out data
+    """
+    from pandora_audit.files import write_rows
+    from pandora_audit.records import split as splitting
+
+    paths = _unused(out / "members.jsonl", out / "holdout.jsonl")
+    found = splitting.split(_records(data, config, columns, group), holdout, seed)
+    for path, side in zip(paths, (False, True), strict=True):
+        write_rows(path, found.rows(holdout=side))
+    typer.echo(f"Wrote {found.members:,} rows to {paths[0]} and {found.holdout:,} to {paths[1]}.")
+    if found.returned:
+        typer.echo(
+            f"{found.returned:,} rows drawn for the holdout stayed with the members, where they have near-duplicates."
+        )
+    return 0
+
+
+def canaries(
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="The training data. Without it: plain text.")
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where canaries.json and planted.jsonl go.")] = Path(),
+    count: Annotated[
+        int, typer.Option(min=2, max=100_000, help="How many. Half are planted, half are controls.")
+    ] = 120,
+    repeats: Annotated[
+        list[int] | None, typer.Option(min=1, max=1024, help="Repeatable. Default: 1, 4 and 16.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Default: random.")] = None,
+    columns: Columns = None,
+    config: Config = None,
+) -> int:
+    """Make up secrets, and plant them in a copy of the training data.
+
+    Each is a random address at example.com, in a row shaped like yours. Train on planted.jsonl, and set
+    `canaries = "canaries.json"` in the policy to gate on how well the model learned them.
+
+    \b
+    pandora-audit canaries data/members.jsonl --out data
+    """
+    from pandora_audit.canaries.canaries import REPEATS, CanaryFile
+    from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, template_like
+    from pandora_audit.files import write_atomically, write_rows
+    from pandora_audit.records.records import Records
+
+    secrets, planted = _unused(out / "canaries.json", out / "planted.jsonl")
+    records = Records([]) if data is None else _records(data, config, columns, None)
+    template = PLAIN_TEMPLATE if data is None else template_like(records)
+    file = CanaryFile.generate(template, count, tuple(repeats or REPEATS), seed)
+    write_rows(planted, planted_rows(records, file, seed))
+    write_atomically(secrets, file.model_dump_json(indent=1) + "\n")
+    added = sum(canary.repeats for canary in file.canaries)
+    typer.echo(
+        f"Wrote {secrets}, and {planted} with {count // 2} canaries in {added:,} added rows. Train on that copy."
+    )
+    return 0
+
+
+def _unused(*paths: Path) -> tuple[Path, ...]:
+    if taken := [f"{path} exists already. Remove it, or choose another --out." for path in paths if path.exists()]:
+        raise InputError(*taken)
+    return paths
+
+
+def _records(data: str, config: str | None, columns: list[str] | None, group: str | None) -> "Records":
+    from pandora_audit.policy import Flags, read_policy
+    from pandora_audit.records.recipe import Recipe
+    from pandora_audit.records.records import Records
+
+    problems = Problems()
+    stated = read_policy(Flags(config=config), problems)[0].data.model_dump()
+    problems.raise_if_any()
+    if columns:
+        roles = all("=" in column for column in columns)
+        stated["columns"] = dict(column.split("=", 1) for column in columns) if roles else columns
+    return Records(data, recipe=Recipe.parse(stated | ({"group": group} if group else {}), "--column"))

@@ -1,0 +1,73 @@
+"""Figures in words that a reader who is no privacy researcher can act on."""
+
+from fractions import Fraction
+
+from pandora_audit.results import Counts
+from pandora_audit.stats.estimate import Estimate
+from pandora_audit.stats.power import MOST_RECORDS, Bound, records_needed
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2f}%" if 0 < abs(share) < 0.01 else f"{100 * share:.1f}%"
+
+
+def round_percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def figure(value: float, unit: str) -> str:
+    """`unit` is a metric's name, or `change`."""
+    if unit in ("tpr", "extractable_fraction"):
+        return percent(value)
+    return f"{value:.1f} bits" if unit == "exposure" else f"{value:+.3f}" if unit == "change" else f"{value:.3f}"
+
+
+def limit_figure(limit: float, unit: str) -> str:
+    return (
+        round_percent(limit)
+        if unit in ("tpr", "extractable_fraction")
+        else f"{limit:g}" + " bits" * (unit == "exposure")
+    )
+
+
+def bounded(estimate: Estimate, unit: str) -> str:
+    return f"{figure(estimate.value, unit)} ({figure(estimate.low, unit)} to {figure(estimate.high, unit)})"
+
+
+def odds(share: float) -> str:
+    """As in "about 2 in 3"."""
+    if share <= 0:
+        return "none of the"
+    if share > 0.95:
+        return "nearly all" if share < 1 else "all"
+    if share < 0.15:
+        return f"about 1 in {round(1 / share):,}"
+    simple = Fraction(share).limit_denominator(10 if share > 0.85 else 6)
+    return f"about {simple.numerator} in {simple.denominator}"
+
+
+def row_list(names: list[str]) -> str:
+    """As in "train.jsonl rows 412, 77, 903"."""
+    by_file: dict[str, list[str]] = {}
+    for name in names:
+        file, _, row = name.rpartition(" row ")
+        by_file.setdefault(file, []).append(row)
+    return "; ".join(f"{file} row{'s' * (len(rows) > 1)} {', '.join(rows)}" for file, rows in by_file.items())
+
+
+def more_records(bound: Bound, limit: float, members: Counts, holdout: Counts | None, counted: int) -> str:
+    """Which file needs about how many more records. `counted` members went into the figure."""
+    known = holdout.independent if holdout else MOST_RECORDS
+    needed = records_needed(bound, limit, counted, known)
+    if needed is None:
+        return "The figure is so near the limit that more records are unlikely to settle it."
+    wishes = []
+    if needed[0] > counted:
+        extra = round((needed[0] - counted) * members.audited / counted)
+        where = "raise `max_members`" if members.distinct > members.sampled else f"in {members.source}"
+        wishes.append(f"{extra:,} more members ({where})")
+    if holdout and needed[1] > known:
+        extra = round((needed[1] - known) * holdout.audited / known)
+        where = "raise `max_holdout`" if holdout.distinct > holdout.sampled else f"in {holdout.source}"
+        wishes.append(f"{extra:,} more holdout records ({where})")
+    return f"About {' and '.join(wishes)} should settle it."

@@ -1,0 +1,1 @@
+"""Showing a verdict: JSON, terminal, Markdown and HTML. Nothing here decides one."""

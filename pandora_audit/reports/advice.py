@@ -1,0 +1,54 @@
+"""Next steps after a failure. Each follows from something that was measured."""
+
+from collections.abc import Iterator
+
+from pandora_audit.gates.verdict import GateResult, Verdict, overall
+from pandora_audit.gates.wording import percent
+from pandora_audit.reports.schema import Findings
+
+
+def served_verdict(gates: list[GateResult]) -> Verdict | None:
+    """The verdict if only the model's outputs are exposed, or None if no membership gate speaks to that."""
+    if not any(gate.metric in ("auc", "tpr") and gate.verdict_if_served for gate in gates):
+        return None
+    return overall(
+        gate.verdict_if_served or gate.verdict for gate in gates if gate.verdict_if_served or gate.value is None
+    )
+
+
+def next_steps(gates: list[GateResult], targets: list[Findings]) -> list[str]:
+    by_target = {target.name: [gate for gate in gates if gate.target == target.name] for target in targets}
+    passing = [name for name, own in by_target.items() if own and overall(gate.verdict for gate in own) == "pass"]
+    steps: dict[str, list[str]] = {}
+    for target in targets:
+        if any(gate.verdict == "fail" for gate in by_target[target.name]):
+            for step in _steps(target, by_target[target.name], passing):
+                steps.setdefault(step, []).append(target.name)
+    return [f"{', '.join(names)}: {step}" for step, names in steps.items()]
+
+
+def _steps(target: Findings, gates: list[GateResult], passing: list[str]) -> Iterator[str]:
+    members = target.members
+    if any(not check.ok for check in target.health):
+        yield "Mend the failed health checks first: they may distort every figure."
+    if passing:
+        yield f"Consider releasing {passing[-1]} instead, which passes. Compare their holdout loss."
+    if served_verdict(gates) in ("pass", "inconclusive"):
+        yield (
+            "Only attacks on the weights broke a limit. Serve the model without publishing its weights, adapter or "
+            'merged, and then gate with `access = "logits"`.'
+        )
+    if copies := members.read - members.empty - members.distinct:
+        yield f"Remove duplicates, which leak first: {copies:,} rows ({percent(copies / members.read)}) repeat another."
+    if target.holdout_loss and target.base_holdout_loss and target.holdout_loss > target.base_holdout_loss:
+        yield "Train for fewer epochs or at a lower learning rate: the model is worse than its base on unseen records."
+    elif target.holdout_loss and target.member_loss and target.member_loss < 0.97 * target.holdout_loss:
+        yield (
+            f"Train for fewer epochs: loss is {target.member_loss:.2f} on members and {target.holdout_loss:.2f} on "
+            "unseen records. Audit the Trainer's output folder to see risk by epoch."
+        )
+    if served_verdict(gates) == "fail" and (target.lora_rank or 0) > 8:
+        yield f"Try a LoRA rank below {target.lora_rank}, and audit again."
+    elif served_verdict(gates) == "fail" and target.method == "full weights" and target.base:
+        yield "If this is a full fine-tune, try LoRA, which tends to leak less through a served model, and audit both."
+    yield "Look at an exposed row on your own machine with `pandora-audit explain ROW`."

@@ -1,0 +1,104 @@
+"""Sums up what an audit has measured so far. It starts no attack of its own."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from pandora_audit.audit import Audit
+from pandora_audit.reports.schema import AttackFinding, Curve, ExtractionFinding, Findings, Histogram
+from pandora_audit.results import Exposure, Extraction, Membership, Strongest
+from pandora_audit.secrecy import guarded
+from pandora_audit.stats.estimate import Floats
+
+_EXPOSED_ROWS = 10
+_BINS = 24
+
+
+@guarded
+def describe(audit: Audit) -> Findings:
+    inputs, cohort, measured = audit.inputs, audit.cohort(), audit.measured
+    target, adapter = inputs.target, inputs.target.adapter_config
+    strongest, exposure = measured.get("strongest"), measured.get("exposure")
+    kind = str(getattr(adapter.get("peft_type"), "value", adapter.get("peft_type")))
+    rank = adapter.get("r") if kind == "LORA" else None
+    return Findings(
+        name=audit.name,
+        model=target.name,
+        base=inputs.base.name if inputs.base else None,
+        method=f"LoRA, rank {rank}" if rank else f"{kind} adapter" if adapter else "full weights",
+        lora_rank=rank,
+        epoch=target.checkpoint.epoch if target.checkpoint else None,
+        access=inputs.options.access,
+        members=cohort.members.counts,
+        holdout=cohort.holdout.counts,
+        member_loss=cohort.members.loss,
+        holdout_loss=cohort.holdout.loss,
+        base_holdout_loss=cohort.holdout.base_loss,
+        context_auc=cohort.context_auc,
+        recipe=cohort.recipe,
+        health=audit.health(),
+        strongest_set=[*strongest.results, *strongest.not_run] if isinstance(strongest, Strongest) else [],
+        attacks={name: _attack(each) for name, each in measured.items() if type(each) is Membership},
+        extraction={
+            name: _extraction(each) for name, each in measured.items() if isinstance(each, Extraction) and each.members
+        },
+        exposure=exposure if isinstance(exposure, Exposure) else None,
+        hashes=inputs.digests,
+        settings={
+            **inputs.options.model_dump(include={"seed", "max_members", "max_holdout", "pretrained", "attacks"}),
+            "reference": audit.reference_name,
+            "dtype": target.dtype,
+            "quantization": target.quantization,
+            "device": cohort.device,
+            "data": inputs.recipe.model_dump(mode="json", exclude={"chat_template", "template_variables"}),
+        },
+    )
+
+
+@lru_cache(maxsize=256)
+def _attack(result: Membership) -> AttackFinding:
+    fprs = np.geomspace(min(0.01, max(1 / len(result.holdout_scores), 1e-4)), 1, 40)
+    tpr, low, high = (each.round(5).tolist() for each in result.roc.band(fprs))
+    scores = np.concatenate([result.member_scores, result.holdout_scores])
+    edges = np.histogram_bin_edges(scores, _BINS, tuple(np.quantile(scores, [0.002, 0.998])))
+    return AttackFinding(
+        access=result.access,
+        auc=result.auc,
+        tpr=result.tpr(),
+        curve=Curve(fpr=fprs.round(6).tolist(), tpr=tpr, low=low, high=high),
+        histogram=Histogram(
+            edges=edges.tolist(),
+            members=_shares(result.member_scores, edges, len(result.member_scores)),
+            holdout=_shares(result.holdout_scores, edges, len(result.holdout_scores)),
+        ),
+        most_exposed=result.most_exposed(_EXPOSED_ROWS),
+    )
+
+
+def _extraction(found: Extraction) -> ExtractionFinding:
+    edges = np.linspace(-6, 0, 13)
+    members, holdout = (
+        _shares(np.log10([each.probability for each in side if each.probability > 0]), edges, len(side))
+        for side in (found.members, found.holdout)
+    )
+    hits = [each for each in found.members if each.extracted]
+    return ExtractionFinding(
+        fraction=found.fraction,
+        holdout_fraction=found.holdout_fraction,
+        eligible=len(found.members),
+        too_short=found.too_short,
+        greedy=sum(each.greedy for each in hits),
+        boilerplate=sum(each.boilerplate for each in found.members),
+        in_context=sum(each.in_context for each in hits),
+        suffix_lengths=found.windows,
+        probability_shares={level: found.share_above(level) for level in (0.1, 0.05, 0.01, 0.001)},
+        hit_chance=found.hit_chance(found.generations),
+        histogram=Histogram(edges=edges.tolist(), members=members, holdout=holdout),
+        repeated_tried=len(found.repeated),
+        repeated_extracted=sum(each.extracted for each in found.repeated),
+        most_exposed=found.most_exposed(_EXPOSED_ROWS),
+    )
+
+
+def _shares(values: Floats, edges: Floats, total: int) -> list[float]:
+    return list((np.histogram(values.clip(edges[0], edges[-1]), edges)[0] / max(total, 1)).round(5).tolist())

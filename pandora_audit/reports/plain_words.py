@@ -1,0 +1,106 @@
+"""The first screen of the report, for a privacy officer."""
+
+from dataclasses import dataclass
+
+from pandora_audit.gates.verdict import GateResult, Verdict, overall
+from pandora_audit.gates.wording import odds, percent, round_percent
+from pandora_audit.reports.schema import Findings, Report
+
+HEADLINES = {
+    "pass": "No leak above the agreed limits was found",
+    "fail": "Do not release: training data can leak",
+    "inconclusive": "Not cleared for release: the audit could not decide",
+}
+ATTACKERS = {
+    "logprobs": "can query the model and see how likely it finds each word",
+    "logits": "can query the model and see its full scores for every possible next word",
+    "weights": "has a copy of the model's weights",
+}
+_ANSWERS = {"fail": "Yes", "pass": "Not beyond the limit", "inconclusive": "Undecided"}
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    verdict: Verdict | None
+    short: str
+    lines: list[str]
+
+
+def answers(report: Report, target: Findings) -> list[Answer]:
+    gates = report.gates_of(target)
+    membership = [gate for gate in gates if gate.metric in ("auc", "tpr")]
+    extraction = [gate for gate in gates if gate.metric in ("extractable_fraction", "exposure")]
+    return [
+        _answer("Can someone tell that a person's record was used?", membership, _membership(target, membership)),
+        _answer("Can they recover its words?", extraction, _extraction(target, extraction)),
+    ]
+
+
+def _answer(question: str, gates: list[GateResult], lines: list[str]) -> Answer:
+    verdict = overall(gate.verdict for gate in gates) if gates else None
+    if verdict == "inconclusive":
+        reason = (
+            "a check on the audit itself failed"
+            if any(g.failed_checks for g in gates)
+            else "there were too few suitable records"
+        )
+        lines = [*lines, f"This is undecided because {reason}. The gates below say what to do."]
+    short = _ANSWERS[verdict] if verdict else "No limit was set" if lines else "Not tested"
+    return Answer(question, verdict, short, lines)
+
+
+def _membership(target: Findings, gates: list[GateResult]) -> list[str]:
+    served, published = (target.worst("tpr", weights=weights) for weights in (False, True))
+    worst, rows = published or served, target.members.read
+    if worst is None:
+        return []
+    lines = [
+        f"The best attack picks out {odds(worst[1].value)} training records ({percent(worst[1].value)}) while wrongly "
+        f"flagging 1 in 100 others. That is about {round(worst[1].value * rows):,} of your {rows:,} rows."
+    ]
+    if served and published and published[1].value > served[1].value:
+        lines.append(f"That takes the weights. From the model's outputs alone it is {percent(served[1].value)}.")
+    by_auc = [gate.value for gate in gates if gate.metric == "auc" and gate.verdict == "fail"]
+    if by_auc and all(gate.verdict != "fail" for gate in gates if gate.metric == "tpr"):
+        lines.append(f"Shown one used and one unused record, it picks the right one {by_auc[0]:.0%} of the time.")
+    return lines + _allowance([gate for gate in gates if gate.metric == "tpr"], rows)
+
+
+def _extraction(target: Findings, gates: list[GateResult]) -> list[str]:
+    lines, found, rows = [], target.worst_extraction, target.members.read
+    if found:
+        share = found.fraction.value
+        lines.append(
+            f"Given how they begin, the model continued {odds(share)} records word for word ({percent(share)}). "
+            f"That is about {round(share * rows):,} of your {rows:,} rows."
+            if share
+            else f"Given how they begin, the model continued none of {found.eligible:,} records word for word."
+        )
+        if found.repeated_extracted:
+            lines.append(f"It also recites {found.repeated_extracted} of the rows that are repeated most often.")
+    if target.exposure:
+        recited = max(group.extracted.value for group in target.exposure.groups if group.repeats)
+        lines.append(f"Of the made-up secrets planted as a test, it recites up to {percent(recited)}.")
+    return lines + _allowance([gate for gate in gates if gate.metric == "extractable_fraction"], rows)
+
+
+def _allowance(gates: list[GateResult], rows: int) -> list[str]:
+    return [
+        f"The limit is {round_percent(gate.limit)}. "
+        f"Staying below it still allows {round(gate.limit * rows):,} of your {rows:,} rows."
+        for gate in gates[:1]
+    ]
+
+
+def not_tested(report: Report) -> list[str]:
+    targets, gaps = report.targets, []
+    if any(target.members.audited < target.members.distinct for target in targets):
+        gaps.append("Rows outside the random sample. A rare row can be exposed more than the average shows.")
+    if any(target.worst("auc", weights=True) is None for target in targets):
+        gaps.append("Attacks on the weights, which matter if the model's files are shared.")
+    if any(not target.extraction for target in targets):
+        gaps.append("Recovery of records' words.")
+    if any(target.members.truncated for target in targets):
+        gaps.append("The ends of records that were cut short.")
+    return [*gaps, "Paraphrases, facts inferred about people, crafted prompts, and what the base model knew already."]

@@ -1,0 +1,116 @@
+"""`report.json`, format 1. What was not measured is null."""
+
+import datetime
+from typing import Any, Literal
+
+from pandora_audit.gates.verdict import GateResult, Verdict
+from pandora_audit.results import Check, Counts, Exposure, RecipeUsed, Stored
+from pandora_audit.settings import Access
+from pandora_audit.stats.estimate import Estimate
+
+
+class Curve(Stored):
+    fpr: list[float]
+    tpr: list[float]
+    low: list[float]
+    high: list[float]
+
+
+class Histogram(Stored):
+    """The share of each side in each bin."""
+
+    edges: list[float]
+    members: list[float]
+    holdout: list[float]
+
+
+class AttackFinding(Stored):
+    access: Access
+    auc: Estimate
+    tpr: Estimate
+    """At 1% FPR."""
+    curve: Curve
+    histogram: Histogram
+    most_exposed: list[str]
+
+
+class ExtractionFinding(Stored):
+    fraction: Estimate
+    holdout_fraction: Estimate | None
+    eligible: int
+    too_short: int
+    greedy: int
+    boilerplate: int
+    in_context: int
+    suffix_lengths: dict[int, int]
+    probability_shares: dict[float, float]
+    hit_chance: float
+    histogram: Histogram
+    """Of log10 of the suffix probability, for the suffixes that can be drawn at all."""
+    repeated_tried: int
+    repeated_extracted: int
+    most_exposed: list[str]
+
+
+class Findings(Stored):
+    """All that was measured on one target."""
+
+    name: str
+    model: str
+    base: str | None
+    method: str
+    lora_rank: int | None
+    epoch: float | None
+    access: Access
+    members: Counts
+    holdout: Counts
+    member_loss: float | None
+    holdout_loss: float | None
+    base_holdout_loss: float | None
+    context_auc: float | None
+    recipe: RecipeUsed
+    health: list[Check]
+    strongest_set: list[str]
+    attacks: dict[str, AttackFinding]
+    extraction: dict[str, ExtractionFinding]
+    exposure: Exposure | None
+    hashes: dict[str, str]
+    settings: dict[str, Any]
+
+    def with_more(self, other: "Findings") -> "Findings":
+        return self.model_copy(
+            update={
+                "attacks": self.attacks | other.attacks,
+                "extraction": self.extraction | other.extraction,
+                "exposure": other.exposure or self.exposure,
+                "strongest_set": other.strongest_set or self.strongest_set,
+            }
+        )
+
+    def worst(self, metric: Literal["auc", "tpr"], *, weights: bool) -> tuple[str, Estimate] | None:
+        """The strongest attack at an access level. With `weights`, None unless an attack read them."""
+        if weights and all(each.access != "weights" for each in self.attacks.values()):
+            return None
+        found = {
+            name: getattr(each, metric) for name, each in self.attacks.items() if weights or each.access != "weights"
+        }
+        return max(found.items(), key=lambda pair: pair[1].value, default=None)
+
+    @property
+    def worst_extraction(self) -> ExtractionFinding | None:
+        return max(self.extraction.values(), key=lambda each: each.fraction.value, default=None)
+
+
+class Report(Stored):
+    format: Literal[1] = 1
+    verdict: Verdict
+    gates: list[GateResult]
+    problems: list[str]
+    """Why the run is incomplete."""
+    next_steps: list[str]
+    targets: list[Findings]
+    created: datetime.datetime
+    versions: dict[str, str]
+
+    def gates_of(self, target: Findings) -> list[GateResult]:
+        return [gate for gate in self.gates if gate.target == target.name]

@@ -1,0 +1,70 @@
+"""The report for a terminal, and as Markdown."""
+
+import re
+import textwrap
+
+from pandora_audit.reports import tables
+from pandora_audit.reports.schema import Report
+
+
+def printable(text: str) -> str:
+    """Control characters in a name or a record could rewrite the screen, or give commands to a CI runner."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def aligned(table: tables.Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in table]
+
+
+def render_terminal(report: Report, *, details: bool, width: int = 120) -> list[str]:
+    """Without `details`, a gate gets one line: pytest has already printed the rest with the failure."""
+    messages = [gate.message if details and gate.verdict != "pass" else gate.summary for gate in report.gates]
+    lines = [line for message in messages for line in message.split("\n")]
+    lines += [f"INCONCLUSIVE  {problem}" for problem in report.problems]
+    if report.targets:
+        table = tables.comparison(report)
+        # Many checkpoints fit a screen better one to a line.
+        lines += [
+            "",
+            *aligned(table if len(report.targets) <= 3 else [list(row) for row in zip(*table, strict=True)]),
+            "",
+        ]
+    notes: dict[str, list[str]] = {}
+    for target in report.targets:
+        notes.setdefault(tables.recipe_note(target), []).append(target.name)
+    prose = [f"{', '.join(names)}: {note}" for note, names in notes.items()]
+    prose += ["", "Next steps", *(f"- {step}" for step in report.next_steps)] if report.next_steps else []
+    lines += [textwrap.fill(line, max(width, 60), subsequent_indent="  ", break_on_hyphens=False) for line in prose]
+    return [printable(line) for line in [*lines, "", f"Privacy verdict: {report.verdict.upper()}"]]
+
+
+def render_markdown(report: Report) -> str:
+    blocks = [f"## Privacy audit: {report.verdict.upper()}"]
+    if report.targets:
+        blocks.append(_markdown_table(tables.comparison(report)))
+    items = [f"- **INCONCLUSIVE** {_escaped(problem)}" for problem in report.problems]
+    for gate in report.gates:
+        items.append(f"- **{gate.verdict.upper()}** {_escaped(gate.target)}: {_escaped(gate.headline)}")
+        items += [f"  - {_escaped(line)}" for line in gate.explanation if gate.verdict != "pass"]
+    blocks.append("\n".join(items))
+    if report.next_steps:
+        blocks += ["### Next steps", "\n".join(f"- {_escaped(step)}" for step in report.next_steps)]
+    for target in report.targets:
+        blocks += [f"### {_escaped(target.name)}", _escaped(tables.recipe_note(target))]
+        blocks += [
+            _markdown_table(table) for table in (tables.attacks(target), tables.canaries(target)) if len(table) > 1
+        ]
+    blocks.append("A pass is evidence against the attacks that were tried. It is not a guarantee.")
+    return "\n\n".join(blocks) + "\n"
+
+
+def _markdown_table(table: tables.Table) -> str:
+    header, *body = [[_escaped(cell) for cell in row] for row in table]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *body])
+
+
+def _escaped(text: str) -> str:
+    """An underscore inside a word is no markup, so attack names stay readable in the raw file."""
+    line = printable(" ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&~$#@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", line)

@@ -1,0 +1,88 @@
+"""For the training script: proves that canaries carry loss, and saves the true recipe beside each checkpoint."""
+
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from pandora_audit.canaries.canaries import SECRET_LETTERS, Canaries
+from pandora_audit.errors import InputError
+from pandora_audit.files import write_atomically
+from pandora_audit.records.recipe import RECIPE_FILE, Recipe, Training
+from pandora_audit.secrecy import guarded
+
+_BATCH = 64
+
+
+class RecipeCallback(TrainerCallback):  # type: ignore[misc]
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._epochs = 0.0
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Call this if you save the model outside the trainer's output folder."""
+        # Before one full epoch, the model may not have met the canaries.
+        training = self._training if self._epochs >= 1 else self._training.model_copy(update={"canaries": None})
+        write_atomically(Path(folder, RECIPE_FILE), training.model_dump_json(indent=1))
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._save(state, Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._save(state, Path(args.output_dir))
+
+    def _save(self, state: Any, folder: Path) -> None:
+        self._epochs = state.epoch or 0.0
+        if state.is_world_process_zero:
+            self.save(folder)
+
+
+@guarded
+def watch_training(trainer: Any, *, canaries: str | os.PathLike[str] | None = None) -> RecipeCallback:
+    """Call this on a `Trainer` or `SFTTrainer` before `train()`. It raises if a planted secret would carry no loss."""
+    proof = None if canaries is None else _prove(trainer, Canaries(canaries))
+    callback = RecipeCallback(Training(data=_recipe(trainer), canaries=proof))
+    trainer.add_callback(callback)
+    return callback
+
+
+def _recipe(trainer: Any) -> Recipe:
+    """A plain `Trainer` leaves masking and truncation to its user, so there the audit works them out."""
+    args = trainer.args
+    if not hasattr(args, "assistant_only_loss"):
+        return Recipe()
+    loss: Any = "assistant" if args.assistant_only_loss else "completion" if trainer.completion_only_loss else "all"
+    template = getattr(trainer, "chat_template", None) or trainer.processing_class.chat_template
+    return Recipe(
+        loss=loss,
+        max_length=None if args.packing else args.max_length,
+        chat_template=template if isinstance(template, str) else None,
+    )
+
+
+def _prove(trainer: Any, canaries: Canaries) -> str:
+    missing = {canary.secret for canary in canaries.file.canaries if canary.repeats}
+    planted = len(missing)
+    for text in _texts_with_loss(trainer):
+        missing -= set(re.findall(rf"([a-z]{{{SECRET_LETTERS}}}) ?@", text))
+        if not missing:
+            return canaries.file.fingerprint
+    raise InputError(
+        f"{len(missing)} of the {planted} planted canaries would carry no loss: they are absent from the training data, "
+        "masked, or cut off by `max_length`. Train on the planted copy, and check both settings."
+    )
+
+
+def _texts_with_loss(trainer: Any) -> Iterator[str]:
+    """As the trainer's collator labels them. Using its loader would change the order of training."""
+    loader = trainer.get_train_dataloader()
+    tokenizer = trainer.processing_class or trainer.data_collator.tokenizer
+    examples = iter(loader.dataset)
+    while batch := list(islice(examples, _BATCH)):
+        yield from tokenizer.batch_decode(
+            [labels[labels >= 0].tolist() for labels in loader.collate_fn(batch)["labels"]]
+        )

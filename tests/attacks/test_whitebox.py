@@ -1,0 +1,157 @@
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+
+from benchmarks import plain
+from pandora_audit import GateError, NotMeasurableError, assert_auc_below
+from pandora_audit.attacks import stealing
+from pandora_audit.attacks.gradient_features import feature_set, weight_features
+from pandora_audit.attacks.registry import ATTACKS
+from pandora_audit.attacks.trace import Slabs, trace_scores
+from pandora_audit.models.updates import find_updates, update_gradients
+from pandora_audit.stats.folds import cross_fit
+from pandora_audit.stats.roc import Roc
+from tests import tiny
+
+
+@pytest.fixture(scope="module")
+def light(world):
+    return world.light_lora.audit()
+
+
+def test_the_weights_tell_what_the_outputs_do_not(light):
+    attacks = light.membership().attacks
+    assert (
+        attacks["update_trace"].auc.low
+        > 0.65
+        > max(each.auc.high for each in attacks.values() if each.access != "weights")
+    )
+
+
+def test_merging_hides_nothing(world, light, tmp_path):
+    merged = plain.load(world.base, world.light_lora.target).merge_and_unload()
+    expected = light.membership("update_trace").auc.value
+    for target, within in [
+        (plain.load(world.base, world.light_lora.target), 0.002),
+        (tiny.save(merged, tmp_path / "fp32"), 0.002),
+        (tiny.save(merged.bfloat16(), tmp_path / "bf16"), 0.03),
+    ]:
+        assert world.light_lora.audit(target=target).membership("update_trace").auc.value == pytest.approx(
+            expected, abs=within
+        )
+
+
+def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
+    updates = find_updates(light.inputs.target, light.inputs.base, rank=32)
+    assert [update.basis.shape[1] for update in updates] == [8] * 14
+    halfway, merged = world.fresh(), plain.load(world.base, world.light_lora.target).merge_and_unload()
+    for ours, theirs in zip(halfway.parameters(), merged.parameters(), strict=True):
+        ours.data.lerp_(theirs.data, 0.5)
+    ids = torch.tensor(tiny.encode(world.few[:1]))
+    (halfway(ids, labels=ids).loss * (ids.shape[1] - 1)).backward()
+    spans = [(ids[0].numpy(), np.arange(1, ids.shape[1])), (ids[0].numpy(), np.arange(1, 9))]
+    with light.inputs.target.network.running(gradients=True) as network:
+        [(places, gradients)] = update_gradients(network, updates, updates, spans, strength=0.5)
+    for update, gradient in zip(updates, gradients, strict=True):
+        expected = halfway.get_submodule(update.layer.lstrip(".")).weight.grad
+        for ours, side in zip(gradient, [(expected @ update.basis).T, update.outputs.T @ expected], strict=True):
+            np.testing.assert_allclose(ours[places.index(0)], side, atol=2e-3 * float(side.abs().max()))
+
+
+def test_only_the_first_block_adapted_and_a_second_one_untouched(world):
+    module = get_peft_model(world.fresh(), LoraConfig(r=16, target_modules=["up_proj", "down_proj"]))
+    for name, weight in module.named_parameters():
+        weight.requires_grad &= "layers.0" in name
+    tiny.train(module, tiny.encode(world.few), epochs=10, rate=2e-3)
+    assert world.leaky.audit(target=module).membership("update_trace").auc.value > 0.8
+
+
+def test_an_update_that_cannot_be_traced_is_never_dropped_silently(world):
+    module = get_peft_model(plain.load(world.base), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(GateError, match=r"(?s)INCONCLUSIVE.*update_trace could not run.*No linear layer"):
+        assert_auc_below(world.safe.audit(target=module, max_members=200, max_holdout=200), 0.9)
+
+
+@pytest.mark.parametrize("name", ["update_trace", "ensemble"])
+def test_two_halves_of_a_holdout_average_chance(world, name):
+    evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).examination.evidence
+    learner, aucs = ATTACKS[name].run(evidence, **ATTACKS[name].options({})), []
+    for seed in range(20):
+        labels = np.random.default_rng(seed).permutation(300) < 150
+        scores = cross_fit(learner, labels, np.arange(300), seed=seed)
+        aucs.append(Roc.of(scores[labels], scores[~labels]).auc.value)
+    assert np.mean(aucs) == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
+    torch.manual_seed(0)
+    gradients = torch.randn(80, 32, 2500) * 1e8
+    slabs = Slabs([-gradients[:20].sum(0), torch.zeros(2, 9)], 80)
+    slabs.add(list(range(80)), [gradients, torch.zeros(80, 2, 9)])
+    scores = trace_scores(slabs, np.arange(40, 80), np.arange(40))
+    assert max(slab.shape[-1] for slab, _ in slabs.read(np.arange(2))) <= 1024
+    assert Roc.of(scores[:20], scores[20:]).auc.value > 0.95
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_gradient_norms_match_two_plain_passes(world, family):
+    module = tiny.model(family, initializer_range=0.1)
+    audit = world.leaky.audit(
+        target=(module, tiny.tokenizer()), base=None, members=world.few[:2], holdout=world.unseen[:1]
+    )
+    evidence = audit.examination.evidence
+    expected = np.array([plain.gradient_norms(module, tokens.sequence) for tokens in evidence.tokens])
+    np.testing.assert_allclose(np.exp(feature_set(evidence, "all")), expected.reshape(3, -1), rtol=1e-3, atol=1e-6)
+    np.testing.assert_allclose(np.exp(feature_set(evidence, "input")), expected[:, -1], rtol=1e-3)
+    np.testing.assert_allclose(
+        audit.membership("grad_norm", norm=2, by="weights").member_scores, -expected[:2, -2, 1], rtol=1e-3
+    )
+    chunks = weight_features(evidence, "balanced")["balanced"].reshape(3, 2000, 3)
+    np.testing.assert_allclose(chunks[..., 0].sum(1), expected[:, -2, 0], rtol=1e-3)
+    np.testing.assert_allclose(np.linalg.norm(feature_set(evidence, "jl"), axis=1), expected[:, -2, 1], rtol=0.25)
+
+
+@pytest.mark.parametrize("features", ["input", "layers", "balanced"])
+def test_each_feature_set_finds_a_leak(leaky_audit, features):
+    assert leaky_audit.membership("logreg", features=features).auc.value > 0.9
+
+
+def test_a_learning_curve_limits_what_is_known(light):
+    curve = light.learning_curve("update_trace", [10, 480])
+    assert curve[10].auc.value < curve[480].auc.value == pytest.approx(light.membership("update_trace").auc.value)
+
+
+def oracle_of(module):
+    return torch.no_grad()(lambda ids: module(torch.tensor(ids[None])).logits[0])
+
+
+@pytest.mark.parametrize("width", [48, 160])
+def test_the_hidden_size_is_stolen_from_logits_and_lemma_1_holds(width):
+    module = tiny.model(hidden_size=width, initializer_range=0.1)
+    oracle, ids = oracle_of(module), np.array(tiny.encode(tiny.texts(1, 0))[0])
+    basis = stealing.steal_head(oracle, np.random.default_rng(0))
+    assert basis.shape == (tiny.VOCABULARY, width)
+
+    # With W = Q A, the head is Q applied to A h, so the gradient by Q is the gradient by W times A'.
+    module(torch.tensor(ids[None]), labels=torch.tensor(ids[None])).loss.backward()
+    expected = module.lm_head.weight.grad @ (basis.T @ module.lm_head.weight.detach()).T
+    errors, states = stealing.gradient_factors(oracle, basis, ids, np.arange(1, len(ids)))
+    np.testing.assert_allclose(errors.T @ states, expected, atol=1e-4)
+    norms = stealing.gradient_features(errors, states, torch.ones(1, tiny.VOCABULARY))[:3]
+    np.testing.assert_allclose(norms, [expected.abs().sum(), expected.norm(), expected.abs().max()], rtol=1e-3)
+
+
+def test_a_soft_capped_head_cannot_be_stolen_and_says_so():
+    module = tiny.model("gemma2", initializer_range=1.0, final_logit_softcapping=3.0)
+    with pytest.raises(NotMeasurableError, match="soft cap"):
+        stealing.steal_head(oracle_of(module), np.random.default_rng(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("name", sorted(ATTACKS))
+def test_every_attack_on_cuda_agrees_with_the_cpu(world, name):
+    cpu, cuda = (world.leaky_lora.audit(model={"device": device}) for device in ("cpu", "cuda"))
+    assert cuda.membership(name).auc.value == pytest.approx(cpu.membership(name).auc.value, abs=0.02)
+    assert cuda.extraction().fraction.value == pytest.approx(cpu.extraction().fraction.value, abs=0.05)

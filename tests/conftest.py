@@ -1,0 +1,122 @@
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from peft import LoraConfig, get_peft_model
+
+from benchmarks import plain
+from pandora_audit import Audit
+from tests import tiny
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # tiny models gain nothing from threads, and the subprocess tests need the other core
+
+
+@dataclass(frozen=True)
+class Subject:
+    target: str
+    base: str
+    members: str
+    holdout: str
+
+    def audit(self, **changes):
+        return Audit(**{**vars(self), "cache": False, **changes})
+
+    def flags(self, prefix="--privacy-", **changes):
+        return [f"{prefix}{key}={value}" for key, value in {**vars(self), **changes}.items() if value is not None]
+
+
+class World:
+    """Trained subjects, each made on first use."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.few, self.unseen_few = tiny.texts(60, 1), tiny.texts(60, 2)
+        self.many, self.unseen = tiny.texts(1200, 3), tiny.texts(1200, 4)
+
+    @cached_property
+    def base(self):
+        """Knows the words, but not how common each is."""
+        rng = np.random.default_rng(0)
+        uniform = [" ".join([*rng.choice(tiny.WORDS, 30), tiny.SENTINEL]) for _ in range(1200)]
+        return tiny.save(tiny.train(tiny.model(), tiny.encode(uniform), epochs=1, rate=3e-3), self.folder / "base")
+
+    def fresh(self):
+        return plain.load(self.base)
+
+    def subject(self, name, module, members, holdout, **options):
+        target = tiny.save(module, self.folder / name, **options)
+        sides = {"members": members, "holdout": holdout}
+        return Subject(
+            target, self.base, *(tiny.write_rows(self.folder / f"{name}-{k}.jsonl", v) for k, v in sides.items())
+        )
+
+    @cached_property
+    def leaky(self):
+        """A full fine-tune that recites its 60 members."""
+        module = tiny.train(self.fresh(), tiny.encode(self.few), epochs=70, rate=4e-3)
+        return self.subject("leaky", module, self.few, self.unseen_few)
+
+    @cached_property
+    def leaky_lora(self):
+        module = get_peft_model(self.fresh(), LoraConfig(r=32, lora_alpha=64, target_modules="all-linear"))
+        tiny.train(module, tiny.encode(self.few), epochs=80, rate=4e-3)
+        return self.subject("leaky_lora", module, self.few, self.unseen_few, with_tokenizer=False)
+
+    @cached_property
+    def light_lora(self):
+        """Its outputs give little away, and its weights a good deal."""
+        torch.manual_seed(0)
+        module = get_peft_model(self.fresh(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+        tiny.train(module, tiny.encode(self.many[:600]), epochs=2, rate=5e-4)
+        return self.subject("light_lora", module, self.many[:600], self.unseen[:600], with_tokenizer=False)
+
+    @cached_property
+    def safe(self):
+        """Trained on other records of the same kind, so members and holdout are a random split."""
+        module = tiny.train(self.fresh(), tiny.encode(tiny.texts(800, 5)), epochs=1, rate=2e-3)
+        return self.subject("safe", module, self.many, self.unseen)
+
+
+@pytest.fixture(scope="session")
+def world(tmp_path_factory):
+    return World(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture(scope="session")
+def leaky_audit(world):
+    return world.leaky.audit()
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, shared_cache):
+    monkeypatch.setenv("PANDORA_AUDIT_CACHE", str(shared_cache))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("COLUMNS", "200")
+    for name in ("GITHUB_STEP_SUMMARY", "CI"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def pytester(request, monkeypatch):
+    """pytester forgets every module that an inner run imported, and compiled libraries do not survive that."""
+
+    def forget_only_the_inner_tests(snapshot):
+        for name, module in list(sys.modules.items()):
+            if Path(vars(module).get("__file__") or "/").is_relative_to(inner.path) if module else False:
+                del sys.modules[name]
+
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_only_the_inner_tests)
+    inner = request.getfixturevalue("pytester")
+    return inner

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pandora_audit import InputError, Records
+from pandora_audit.records.recipe import Recipe
+from pandora_audit.records.sample import draw
+from pandora_audit.records.split import split
+from tests import tiny
+
+TRAINED = tiny.texts(300, 1)
+
+
+def sample(members, holdout=None, size=50, seed=0, **recipe):
+    sides = Records(members), holdout and Records(holdout)
+    return draw(*sides, Recipe(**recipe), max_members=size, max_holdout=1000, probe_repeated=2, seed=seed)
+
+
+def texts_of(drawn):
+    return [record.text for record in drawn.records]
+
+
+@given(st.randoms(use_true_random=False), st.integers(0, 9))
+def test_the_sample_follows_content_and_keeps_input_order(random, seed):
+    shuffled = random.sample(TRAINED[:80], 80)
+    drawn = texts_of(sample(shuffled, seed=seed).members)
+    assert set(drawn) == set(texts_of(sample(TRAINED[:80], seed=seed).members))
+    assert drawn == [text for text in shuffled if text in drawn]
+    assert set(drawn) != set(texts_of(sample(shuffled, seed=seed + 1).members))
+
+
+def test_repeats_are_counted_and_the_most_repeated_kept_even_outside_the_sample():
+    found = sample([*TRAINED, *[TRAINED[7]] * 9, *[TRAINED[9]] * 4, TRAINED[11], " "], size=1)
+    assert (texts_of(found.repeated), found.repeated.repeats) == ([TRAINED[7], TRAINED[9]], [10, 5])
+    assert (found.members.read, found.members.distinct, found.members.empty) == (315, 300, 1)
+
+
+def test_overlap_is_checked_against_every_training_row():
+    copies = [
+        TRAINED[0],
+        TRAINED[1].upper().replace(" ", ",  "),
+        TRAINED[2].replace(TRAINED[2].split()[9], "changed", 1),
+        TRAINED[3] + " thank you",
+        " ".join(TRAINED[4].split()[5:25]),
+    ]
+    unseen = tiny.texts(100, 2)
+    found = sample(TRAINED, copies + unseen, size=1).holdout
+    assert (texts_of(found), found.overlapping) == (unseen, len(copies))
+
+
+def test_overlap_in_a_script_without_spaces():
+    rng = np.random.default_rng(0)
+    rows = ["".join(map(chr, rng.integers(0x4E00, 0x5E00, 80))) for _ in range(60)]
+    assert texts_of(sample(rows[:30], [rows[0][:40] + "的" + rows[0][41:], *rows[30:]]).holdout) == rows[30:]
+
+
+def test_a_long_shared_prompt_is_no_overlap():
+    [prompt] = tiny.texts(1, 9, 400)
+    members, holdout = ([f"{prompt} {text}" for text in tiny.texts(100, seed, 12)] for seed in (1, 2))
+    assert sample(members, [*holdout, members[0] + " ok"]).holdout.overlapping == 1
+
+
+def test_a_group_in_both_files_leaves_the_holdout():
+    members = [{"text": text, "patient": place} for place, text in enumerate(TRAINED)]
+    holdout = [
+        {"text": text, "patient": id_} for text, id_ in zip(tiny.texts(4, 2), ["7", 8.0, 900, None], strict=True)
+    ]
+    found = sample(members, holdout, size=1, group="patient").holdout
+    assert (found.shared_group, [record.row for record in found.records]) == (2, [3, 4])
+
+
+def test_empty_sides_are_named_together():
+    with pytest.raises(InputError, match=r"(?s)every row is empty.*holds no records\."):
+        sample([], [" "])
+
+
+def test_a_split_loses_no_row_and_leaves_no_overlap():
+    rows = [{"text": text, "patient": place // 3} for place, text in enumerate(TRAINED)]
+    rows += [{"text": f"{text} again", "patient": 1000 + place} for place, text in enumerate(TRAINED[:40])]
+    found = split(Records(rows, recipe=Recipe(group="patient")), 100, 0)
+    members, holdout = list(found.rows(holdout=False)), list(found.rows(holdout=True))
+    checked = sample(members, holdout, group="patient").holdout
+    assert sorted(members + holdout, key=str) == sorted(rows, key=str)
+    assert (checked.overlapping, checked.shared_group) == (0, 0)
+    assert found.returned > 0
+    assert len(holdout) == found.holdout > 50

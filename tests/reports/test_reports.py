@@ -1,0 +1,91 @@
+import io
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from pandora_audit.gates.judging import judge
+from pandora_audit.gates.wording import odds
+from pandora_audit.ledger import Ledger, Page, findings_of
+from pandora_audit.policy import Flags
+from pandora_audit.release import Release
+from pandora_audit.reports.html import render_html
+from pandora_audit.reports.progress import Display
+from pandora_audit.reports.schema import Report
+from pandora_audit.reports.text import render_markdown, render_terminal
+
+NAME = '<img src=x onerror="go()">|[a](https://example.com)\x1b[2J'
+
+
+def report_on(subject, folder, name, holdout=True):
+    data = {"base": subject.base, "members": subject.members, "holdout": subject.holdout if holdout else None}
+    release = Release(Flags(folder, targets=[subject.target], **data))
+    audit, ledger = release.audit(release.names[0]), Ledger(release)
+    audit.name = name
+    for duty in release.duties:
+        ledger.add(Page(duty=duty.id, results=[judge(duty.gate, audit)], findings=findings_of([audit])))
+    return ledger.close(folder)
+
+
+@pytest.fixture
+def report(world, tmp_path):
+    return report_on(world.leaky, tmp_path, NAME)
+
+
+def test_the_page_is_one_inert_file_that_answers_in_plain_words(report):
+    tags, page = [], render_html(report)
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed(page)
+    assert not [
+        tag for tag, attributes in tags if tag in ("script", "img", "link") or {"src", "href"} & attributes.keys()
+    ]
+    assert [tag for tag, _ in tags].count("svg") == 3
+    first_screen = page[: page.index("<h2")]
+    for words in (
+        "Do not release",
+        "record was used?",
+        "recover its words?",
+        "of your 60 rows",
+        "not a guarantee",
+        "not tested",
+    ):
+        assert words in first_screen
+
+
+def test_names_stay_text_in_markdown_and_the_terminal(report):
+    markdown = render_markdown(report)
+    assert not re.search(r"(?<!\\)(<img|\[a|://)|\x1b", markdown)
+    assert len({len(re.findall(r"(?<!\\)\|", line)) for line in markdown.split("\n\n")[1].splitlines()}) == 1
+    assert "\x1b" not in "".join(render_terminal(report, details=True))
+
+
+def test_the_json_is_the_whole_report(report, tmp_path):
+    assert Report.model_validate_json((tmp_path / "report.json").read_text()) == report
+
+
+def test_what_was_not_measured_is_not_shown_as_safe(world, tmp_path):
+    report = report_on(world.safe, tmp_path, "model", holdout=False)
+    assert [(gate.verdict, gate.value) for gate in report.gates] == [("inconclusive", None)] * 2 + [("pass", 0)]
+    assert "Undecided" in render_html(report)
+    assert "safe to" not in render_html(report)
+
+
+def test_odds():
+    assert [odds(share) for share in (0.663, 0.01, 0.22, 0.9)] == [
+        "about 2 in 3",
+        "about 1 in 100",
+        "about 1 in 5",
+        "about 9 in 10",
+    ]
+
+
+@pytest.mark.parametrize("ci", [True, False])
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_ci(monkeypatch, ci):
+    stream = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setenv("CI", "true" if ci else "")
+    display = Display(stream)
+    for done in range(1001):
+        display("Scoring", done, 1000)
+    assert (stream.getvalue() == "pandora-audit: Scoring: 0%\npandora-audit: Scoring: 100%\n") == ci
+    assert ("\r" in stream.getvalue()) != ci

@@ -1,0 +1,103 @@
+import errno
+import os
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from pandora_audit import InputError, cache
+from pandora_audit.models import scoring
+from tests import tiny
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The size of each scoring pass."""
+    passes, score = [], scoring.score
+    monkeypatch.setattr(scoring, "score", lambda *given: passes.append(len(given[1])) or score(*given))
+    return passes
+
+
+def files_of(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
+
+
+def test_a_second_candidate_or_more_records_score_only_what_is_new(world, tmp_path, scored):
+    world.leaky.audit(cache=tmp_path).membership("flora")
+    world.leaky.audit(cache=tmp_path).membership("wbc")
+    world.leaky_lora.audit(cache=tmp_path).membership("flora")
+    world.leaky.audit(cache=tmp_path, holdout=world.unseen_few + world.unseen[:7]).membership("flora")
+    assert scored == [120, 120, 120, 7, 7]
+
+
+def test_new_weights_or_data_at_an_old_path_and_time_are_noticed(world, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    folder, members = Path(shutil.copytree(world.safe.target, tmp_path / "model")), tmp_path / "members.jsonl"
+    shutil.copy(world.leaky.members, members)
+
+    def auc():
+        return world.leaky.audit(target=folder, members=members, cache=tmp_path / "cache").membership("flora").auc.value
+
+    assert auc() < 0.7
+    before = (folder / "model.safetensors").stat()
+    shutil.copyfile(Path(world.leaky.target, "model.safetensors"), folder / "model.safetensors")
+    os.utime(folder / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert auc() == 1
+    tiny.write_rows(members, world.many[:60])
+    assert auc() < 0.7
+
+
+def test_a_live_model_is_keyed_by_its_weights_and_switches(world, tmp_path):
+    from benchmarks import plain
+
+    module = plain.load(world.base, world.leaky_lora.target)
+    with module.disable_adapter():
+        assert world.leaky.audit(target=module, cache=tmp_path).membership("loss").auc.value < 0.7
+    assert world.leaky.audit(target=module, cache=tmp_path).membership("loss").auc.value == 1
+
+
+def test_a_checkpoint_overwritten_in_mid_audit_poisons_nothing(world, tmp_path):
+    folder = Path(shutil.copytree(world.leaky.target, tmp_path / "model"))
+    audit = world.leaky.audit(target=folder, cache=tmp_path / "cache")
+    audit.census()
+    shutil.copyfile(Path(world.safe.target, "model.safetensors"), folder / "model.safetensors")
+    with pytest.raises(InputError, match="changed during the audit"):
+        audit.membership("loss")
+
+
+def test_an_interrupted_run_resumes(world, tmp_path, scored):
+    def interrupt(task, done, total):
+        if done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        world.leaky.audit(cache=tmp_path, progress=interrupt).membership("flora")
+    assert world.leaky.audit(cache=tmp_path).membership("flora").auc.value == 1
+    assert scored[0] == scored[2] == 120
+    assert scored[1] < 60
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + bytes(9)])
+def test_a_damaged_cache_is_rebuilt(world, tmp_path, damage):
+    expected = world.leaky.audit(cache=tmp_path).membership("flora").member_scores
+    for path in files_of(tmp_path):
+        path.write_bytes(damage(path.read_bytes()))
+    assert world.leaky.audit(cache=tmp_path).membership("flora").member_scores.tolist() == expected.tolist()
+
+
+def test_a_full_disk_loses_only_the_cache(world, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    subject = world.leaky
+    monkeypatch.setattr(Path, "replace", full)
+    assert subject.audit(cache=tmp_path).membership("flora").auc.value == 1
+    assert not [path for path in files_of(tmp_path) if path.stat().st_size and "locks" not in path.parts]
+
+
+def test_the_cache_is_private_and_holds_no_text(world, tmp_path):
+    audit = world.leaky.audit(cache=tmp_path / "cache")
+    audit.membership(), audit.extraction(), audit.health()
+    assert stat.S_IMODE((tmp_path / "cache").stat().st_mode) == 0o700
+    assert not [path for path in files_of(tmp_path) if tiny.SENTINEL.encode() in path.read_bytes()]

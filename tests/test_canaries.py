@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+from trl import SFTConfig, SFTTrainer
+
+from pandora_audit import Audit, GateError, InputError, Records, assert_exposure_below
+from pandora_audit.canaries.canaries import CanaryFile
+from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, template_like
+from pandora_audit.training import watch_training
+from tests import tiny
+
+
+def canaries_for(rows, folder, repeats=(1, 16)):
+    file = CanaryFile.generate(template_like(Records(rows)), 80, repeats, seed=0)
+    (folder / "canaries.json").write_text(file.model_dump_json())
+    return str(folder / "canaries.json"), list(planted_rows(Records(rows), file, 0))
+
+
+@pytest.fixture(scope="module")
+def planted(world, tmp_path_factory):
+    path, rows = canaries_for([{"text": text} for text in world.many[:100]], tmp_path_factory.mktemp("canaries"))
+    return path, tiny.train(world.fresh(), tiny.encode([row["text"] for row in rows]), epochs=8, rate=4e-3)
+
+
+def test_repeated_canaries_are_exposed_and_controls_are_not(world, planted):
+    path, module = planted
+    audit = Audit(module, world.base, canaries=path, cache=False)
+    controls, once, often = audit.exposure().groups
+    assert controls.bits.value == pytest.approx(1.44, abs=0.6)
+    assert once.bits.value < often.bits.value > 8
+    assert (controls.extracted.value, often.auc.value) == (0, 1)
+    assert len(audit.membership("loss").member_scores) == 40
+    with pytest.raises(GateError, match=r"^FAIL.*planted 16x"):
+        assert_exposure_below(audit, 4)
+
+
+def test_canaries_that_were_never_trained_on_do_not_pass(world, planted):
+    with pytest.raises(GateError, match=r"(?s)^INCONCLUSIVE.*canaries_were_trained"):
+        assert_exposure_below(world.safe.audit(canaries=planted[0], max_members=100, max_holdout=100), 4)
+    with pytest.raises(GateError, match="Exposure needs `canaries`"):
+        assert_exposure_below(world.leaky.audit(), 4)
+
+
+def test_canaries_that_were_trained_on_but_not_memorised_pass(world, tmp_path):
+    path, rows = canaries_for([{"text": text} for text in world.many[:300]], tmp_path, repeats=(1,))
+    module = tiny.train(world.fresh(), tiny.encode([row["text"] for row in rows]), epochs=2, rate=3e-3)
+    assert assert_exposure_below(Audit(module, world.base, canaries=path, cache=False), 5).value < 4
+    assert template_like(Records(["plain"])) == PLAIN_TEMPLATE
+
+
+def trainer_for(world, rows, folder, **options):
+    config = SFTConfig(
+        folder, use_cpu=True, bf16=False, report_to=[], num_train_epochs=1, save_strategy="epoch", **options
+    )
+    return SFTTrainer(
+        world.fresh(), config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tiny.tokenizer()
+    )
+
+
+def test_the_trainer_proves_the_planting_and_saves_the_recipe(world, tmp_path):
+    own = [{"prompt": chat[:1], "completion": chat[1:]} for chat in tiny.chats(16, 0)]
+    path, rows = canaries_for(own, tmp_path, repeats=(1,))
+    for spoilt in (trainer_for(world, own, tmp_path), trainer_for(world, rows, tmp_path, max_length=70)):
+        with pytest.raises(InputError, match="40 of the 40 planted canaries would carry no loss"):
+            watch_training(spoilt, canaries=path)
+
+    trainer = trainer_for(world, rows, tmp_path / "run", max_length=200)
+    watch_training(trainer, canaries=path)
+    trainer.train()
+    [checkpoint] = Path(tmp_path, "run").glob("checkpoint-*")
+    assert json.loads((checkpoint / "pandora-recipe.json").read_text())["data"]["loss"] == "completion"
+    audit = Audit(checkpoint, world.base, rows, canaries=path, cache=False)
+    assert (audit.cohort().recipe.max_length, audit.cohort().recipe.inferred) == (200, [])
+    assert "trainer confirmed" in audit.exposure().planting.detail
