@@ -81,7 +81,7 @@ def _find(audit: Audit, row: int, file: str | None) -> Record:
 
 
 def _duplicates(audit: Audit, record: Record) -> list[str]:
-    index = OverlapIndex([words(record.text)])
+    index = OverlapIndex([record])
     others = (other for _, other in audit.inputs.members.rows(audit.inputs.recipe) if other.name != record.name)
     found = []
     while chunk := list(islice(others, _CHUNK_ROWS)):

@@ -45,7 +45,10 @@ class World:
         """Knows the words, but not how common each is."""
         rng = np.random.default_rng(0)
         uniform = [" ".join([*rng.choice(tiny.WORDS, 30), tiny.SENTINEL]) for _ in range(1200)]
-        return tiny.save(tiny.train(tiny.model(), tiny.encode(uniform), epochs=1, rate=3e-3), self.folder / "base")
+        return tiny.save(
+            tiny.train(tiny.model(initializer_range=0.1), tiny.encode(uniform), epochs=2, rate=1e-3),
+            self.folder / "base",
+        )
 
     def fresh(self):
         return plain.load(self.base)
@@ -60,7 +63,7 @@ class World:
     @cached_property
     def leaky(self):
         """A full fine-tune that recites its 60 members."""
-        module = tiny.train(self.fresh(), tiny.encode(self.few), epochs=70, rate=4e-3)
+        module = tiny.train(self.fresh(), tiny.encode(self.few), epochs=40, rate=4e-3)
         return self.subject("leaky", module, self.few, self.unseen_few)
 
     @cached_property
@@ -73,9 +76,9 @@ class World:
     def light_lora(self):
         """Its outputs give little away, and its weights a good deal."""
         torch.manual_seed(0)
-        module = get_peft_model(self.fresh(), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-        tiny.train(module, tiny.encode(self.many[:600]), epochs=2, rate=5e-4)
-        return self.subject("light_lora", module, self.many[:600], self.unseen[:600], with_tokenizer=False)
+        module = get_peft_model(self.fresh(), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+        tiny.train(module, tiny.encode(self.many[:300]), epochs=2, rate=2e-4)
+        return self.subject("light_lora", module, self.many[:300], self.unseen[:300], with_tokenizer=False)
 
     @cached_property
     def safe(self):

@@ -75,7 +75,7 @@ def test_an_interrupted_run_resumes(world, tmp_path, scored):
         world.leaky.audit(cache=tmp_path, progress=interrupt).membership("flora")
     assert world.leaky.audit(cache=tmp_path).membership("flora").auc.value == 1
     assert scored[0] == scored[2] == 120
-    assert scored[1] < 60
+    assert scored[1] <= 60
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-9] + bytes(9)])

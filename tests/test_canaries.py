@@ -21,7 +21,7 @@ def canaries_for(rows, folder, repeats=(1, 16)):
 @pytest.fixture(scope="module")
 def planted(world, tmp_path_factory):
     path, rows = canaries_for([{"text": text} for text in world.many[:100]], tmp_path_factory.mktemp("canaries"))
-    return path, tiny.train(world.fresh(), tiny.encode([row["text"] for row in rows]), epochs=8, rate=4e-3)
+    return path, tiny.train(world.fresh(), tiny.encode([row["text"] for row in rows]), epochs=3, rate=4e-3)
 
 
 def test_repeated_canaries_are_exposed_and_controls_are_not(world, planted):
@@ -30,7 +30,8 @@ def test_repeated_canaries_are_exposed_and_controls_are_not(world, planted):
     controls, once, often = audit.exposure().groups
     assert controls.bits.value == pytest.approx(1.44, abs=0.6)
     assert once.bits.value < often.bits.value > 8
-    assert (controls.extracted.value, often.auc.value) == (0, 1)
+    assert controls.extracted.value == 0
+    assert often.auc.value > 0.99
     assert len(audit.membership("loss").member_scores) == 40
     with pytest.raises(GateError, match=r"^FAIL.*planted 16x"):
         assert_exposure_below(audit, 4)

@@ -85,7 +85,7 @@ def test_a_forgotten_base_drops_no_attack_silently(world, small):
 
 
 def test_too_few_records_say_how_many_more(world):
-    result = result_of(assert_tpr_below, world.safe.audit(max_holdout=60), 0.05, attack="flora")
+    result = result_of(assert_tpr_below, world.safe.audit(max_holdout=60), 0.03, attack="flora")
     assert result.verdict == "inconclusive"
     assert "can certify only a limit above" in result.message
     assert "more holdout records (raise `max_holdout`)" in result.message

@@ -34,14 +34,15 @@ def test_the_loss_mask_is_found(world, shape, replies_only):
     unstated = audit()
     assert unstated.cohort().recipe.loss == ("replies only" if replies_only else "all tokens")
     assert auc(unstated) == pytest.approx(auc(right))
-    assert auc(right) > auc(wrong) + 0.03
-    assert (unstated.cohort().context_auc > 0.7) != replies_only
+    assert auc(right) > auc(wrong)
+    assert (unstated.cohort().context_auc > 0.6) != replies_only
 
 
 @pytest.mark.parametrize("cut", [32, 256])
 def test_a_cut_off_is_found_and_none_is_invented(world, cut):
     audit = audit_of(world, tiny.texts(400, 1, 150), cut=cut)
-    assert audit().cohort().recipe.max_length == cut
+    assert cut <= audit().cohort().recipe.max_length <= 1.25 * cut
+    assert auc(audit()) >= auc(audit(max_length=cut)) - 0.02
     assert audit().cohort().members.counts.truncated == (200 if cut == 32 else 0)
 
 

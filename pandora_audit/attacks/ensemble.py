@@ -12,57 +12,62 @@ from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner
 from pandora_audit.stats.roc import share_outranked
 
-_PENALTY = 0.03
+_INVERSE_PENALTY = 0.02  # a freer fit chases noise where the signal is weak
 
 
 @joint_attack("ensemble", access="logprobs")
 def ensemble(evidence: Evidence) -> Learner:
+    """Logistic regression over the other attacks' scores and more token features, under both loss masks.
+
+    A short reply reaches the top of `ez_mia` or `wbc` by luck, so evidence is weighed by its length.
+    """
     from sklearn.linear_model import LogisticRegression
 
-    table = features(evidence)
+    views = [evidence]
+    other = evidence.viewed(View("reply" if evidence.view.mask == "all" else "all", evidence.view.max_length))
+    if any(len(ours) != len(theirs) for ours, theirs in zip(evidence.places, other.places, strict=True)):
+        views += [other] if any(map(len, other.places)) else []
+    table = np.stack([column for view in views for column in _columns(view)], 1)
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
-        classifier = LogisticRegression(C=_PENALTY, class_weight="balanced").fit(table[fit], labels)
+        classifier = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced").fit(table[fit], labels)
         return np.asarray(classifier.decision_function(table[test]))
 
     return learner
 
 
-def features(evidence: Evidence) -> Floats:
-    """Each column as the normal score of its ranks, so that no outlier steers the fit."""
-    views = [evidence]
-    other = evidence.viewed(View("reply" if evidence.view.mask == "all" else "all", evidence.view.max_length))
-    if any(len(ours) != len(theirs) for ours, theirs in zip(evidence.places, other.places, strict=True)):
-        views.append(other)
-    columns = np.hstack([_scores(view) for view in views]).T
-    return np.stack([_normal_scores(column) for column in columns], 1)
-
-
-def _scores(evidence: Evidence) -> Floats:
-    """NaN for a record with no token in this view."""
+def _columns(evidence: Evidence) -> list[Floats]:
+    """Each as the normal score of its ranks, so that no outlier steers the fit. Zero where a record has no token."""
     targets = evidence.stats(evidence.target)
-    bases = evidence.stats(evidence.base) if evidence.base else [None] * len(targets)
-    rows = {
-        place: _alone(target, text) + (_against(target, base) if base else [])
-        for place, (target, base, text) in enumerate(zip(targets, bases, evidence.texts, strict=True))
-        if len(target)
-    }
-    table = np.full((len(targets), max(map(len, rows.values()), default=0)), np.nan)
-    table[list(rows)] = list(rows.values())
-    return table
+    present = np.flatnonzero([len(target) for target in targets]).tolist()
+    if evidence.base:
+        bases = evidence.stats(evidence.base)
+        rows = [_against(targets[place], bases[place]) for place in present]
+    else:
+        rows = [_alone(targets[place], evidence.texts[place]) for place in present]
+    columns = np.zeros((len(rows[0]), len(targets)))
+    columns[:, present] = [special.ndtri(share_outranked(column, column)) for column in np.array(rows).T]
+    return [*columns, *(columns[0] * columns[1:4])]
 
 
 def _alone(target: TokenStats, text: str) -> list[float]:
-    return [logprobs.loss(target), logprobs.zlib(target, text), logprobs.min_k(target), len(target)]
+    """The length, then three scores to weigh by it."""
+    return [len(target), logprobs.loss(target), logprobs.zlib(target, text), logprobs.min_k(target)]
 
 
 def _against(target: TokenStats, base: TokenStats) -> list[float]:
-    shares = [attack(target, base) for attack in (logprobs.ez_mia, logprobs.wbc, logprobs.hard_token)]
-    return [logprobs.flora(target, base), *shares]
-
-
-def _normal_scores(column: Floats) -> Floats:
-    present = np.isfinite(column)
-    scores = np.zeros(len(column))
-    scores[present] = special.ndtri(share_outranked(column[present], column[present]))
-    return scores
+    """As `_alone`, then further scores. Gains are clipped because a few tokens of shared style would swamp the rest."""
+    gains = target.logp - base.logp
+    errors = gains[~target.correct]
+    return [
+        len(target),
+        *(attack(target, base) for attack in (logprobs.flora, logprobs.ez_mia, logprobs.wbc, logprobs.hard_token)),
+        logprobs.loss(target),
+        (gains > 0).mean(),
+        gains.clip(max=0).mean(),
+        logprobs.mean_of_lowest(gains, 0.1),
+        gains.sum() / np.sqrt(gains @ gains + 1),
+        gains.clip(-0.5, 0.5).mean(),
+        gains.clip(-1, 1).sum() / np.sqrt(len(gains)),
+        (errors.clip(min=0).sum() + 1) / (np.abs(errors).sum() + 2),
+    ]

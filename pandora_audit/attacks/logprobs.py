@@ -31,13 +31,13 @@ def zlib(target: TokenStats, text: str) -> float:
 @attack("min_k")
 def min_k(target: TokenStats, *, k: Share = 0.2) -> float:
     """The mean of the lowest share k of t (Shi et al. 2023)."""
-    return _mean_of_lowest(target.logp, k)
+    return mean_of_lowest(target.logp, k)
 
 
 @attack("min_k_plus_plus", access="logits")
 def min_k_plus_plus(target: TokenStats, *, k: Share = 0.2) -> float:
     """As `min_k`, with t standardised under the target's own distribution at each position (Zhang et al. 2024)."""
-    return _mean_of_lowest((target.logp - target.mean) / np.maximum(target.std, 1e-6), k)
+    return mean_of_lowest((target.logp - target.mean) / np.maximum(target.std, 1e-6), k)
 
 
 @attack("flora")
@@ -75,5 +75,5 @@ def hard_token(target: TokenStats, base: TokenStats) -> float:
     return float((target.logp[hardest] > base.logp[hardest]).mean())
 
 
-def _mean_of_lowest(values: Floats, share: float) -> float:
+def mean_of_lowest(values: Floats, share: float) -> float:
     return float(np.sort(values)[: max(1, int(share * len(values) + _TINY))].mean())

@@ -114,6 +114,7 @@ def _membership(gate: Gate, audit: Audit) -> Reading:
         )
     meaning.append(f"Most exposed: {wording.row_list(worst.most_exposed())}.")
     bound = power.tpr_bound(estimate.value, fpr) if fpr else power.auc_bound(estimate.value)
+    aim = gate.limit - (gate.limit - estimate.value) / 4  # the estimate will move too
     subject = f"TPR at {wording.round_percent(fpr)} FPR" if fpr else "AUC"
     return Reading(
         estimate,
@@ -123,7 +124,7 @@ def _membership(gate: Gate, audit: Audit) -> Reading:
         list(attack_checks(result)),
         name,
         largest(served) if served else None,
-        lambda: wording.more_records(bound, gate.limit, members, holdout, members.independent),
+        lambda: wording.more_records(bound, aim, members, holdout, members.independent),
     )
 
 

@@ -17,12 +17,15 @@ _ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters", "merged_adap
 def live_digest(module: Any) -> str:
     """Covers the weights, and the switches by which peft changes a model's output without touching them."""
     hasher = xxhash.xxh3_128()
-    for name, tensor in module.state_dict().items():
-        if isinstance(tensor, torch.Tensor):
-            if tensor.is_meta:
-                raise InputError("The live model is partly offloaded, so its weights cannot be read. Give its folder.")
-            hasher.update(name.encode())
-            hasher.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    # Not `state_dict()`: on a CPU, bitsandbytes requantises there, which would change the model.
+    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        if tensor.is_meta:
+            raise InputError("The live model is partly offloaded, so its weights cannot be read. Give its folder.")
+        hasher.update(name.encode())
+        state = getattr(tensor, "quant_state", None)
+        scales = [getattr(tensor, "SCB", None), getattr(state, "absmax", None), getattr(state, "offset", None)]
+        for part in (part for part in (tensor.data, *scales) if isinstance(part, torch.Tensor)):
+            hasher.update(part.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     switches = [
         [getattr(layer, key, None) for key in _ADAPTER_STATE] for layer in module.modules() if _is_adapted(layer)
     ]

@@ -77,7 +77,9 @@ def _adapted(model: "Model", *, merge: bool = True) -> Any:
     folder = str(model.checkpoint.folder)
     module = PeftModel.from_pretrained(base, folder)
     report = module.load_adapter(folder, "default")  # `from_pretrained` does not say which keys it left out
-    _refuse_mismatch(model, report.missing_keys, report.unexpected_keys)
+    # With resized embeddings, peft saves a second copy of each module in `modules_to_save`.
+    stray = [key for key in report.unexpected_keys if not re.search(r"\.(modules_to_save|original_module)\.", key)]
+    _refuse_mismatch(model, report.missing_keys, stray)
     module.eval()
     if not merge or not _mergeable(module, model):
         return module

@@ -67,7 +67,7 @@ def find_updates(target: Model, base: Model, *, rank: int) -> list[Update]:
 
 def _sketch(weight: Tensor, rank: int) -> Tensor:
     """Random mixtures of the rows, the same for every weight of this shape."""
-    rows = min(2 * rank + _SPARE_DIRECTIONS, len(weight))
+    rows = min(4 * rank + _SPARE_DIRECTIONS, len(weight))
     mixing = torch.randn(rows, len(weight), generator=torch.Generator().manual_seed(0))
     return (mixing.to(weight) @ weight).cpu()
 
@@ -75,11 +75,12 @@ def _sketch(weight: Tensor, rank: int) -> Tensor:
 def _leading_directions(sketch: Tensor, rank: int) -> Tensor:
     """At most `rank`. Past an adapter's own rank the spectrum drops to a floor of rounding noise, which is left out."""
     _, sizes, directions = torch.linalg.svd(sketch, full_matrices=False)
-    # A sketch nearly as tall as it is wide ends in tiny values by chance, so the floor is read in the middle.
-    floor = sizes[min(rank + _SPARE_DIRECTIONS // 2, len(sizes) // 2)]
-    above = int((sizes > 2.5 * floor).sum())
-    if above and sizes[above - 1] > 2 * sizes[above]:
-        rank = min(rank, above)
+    sizes = sizes[: rank + _SPARE_DIRECTIONS]
+    drops = sizes[:-1] / sizes[1:]
+    # In fp32 the drop is huge. In half precision it is slight, and only the flatness of what follows marks it.
+    edges = ((drops > 20) & (sizes[1:] < 1e-3 * sizes[0])) | ((drops > 2) & (sizes[1:] < 2 * sizes[-1]))
+    if edges.any():
+        rank = min(rank, int(edges.nonzero()[0]) + 1)
     return directions[:rank].T.contiguous()  # type: ignore[no-any-return]
 
 

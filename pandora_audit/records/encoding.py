@@ -15,6 +15,7 @@ from pandora_audit.stats.estimate import Bools, Ints
 
 _CHARACTERS_PER_TOKEN = 64  # far above any real average, so that cutting text first changes no token that is kept
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 _ASSISTANT_ROLES = {"assistant", "model", "gpt", "function_call"}
 
 # The prompts of Stanford Alpaca (Taori et al. 2023), which must match to the letter.
@@ -141,16 +142,16 @@ class Encoder:
                 f"{record.name} is a chat, but the tokenizer has no chat template. Save the tokenizer used in training "
                 "beside the model, or set `chat_template` under [data]."
             )
-        variables = {
-            "strftime_now": self.recipe.template_date.strftime,
-            **self.recipe.template_variables,
-            **parts.get("variables", {}),
-        }
+        variables = self.recipe.template_variables | parts.get("variables", {})
+        template = _TODAY.sub(
+            lambda call: repr(self.recipe.template_date.strftime(call["format"])),
+            self.tokenizer.get_chat_template(self.recipe.chat_template, parts.get("tools")),
+        )
         # A turn that only calls a tool has no content, which some templates cannot take.
         for attempt in (turns, [{"content": "", **turn} for turn in turns]):
             try:
                 return self.tokenizer.apply_chat_template(
-                    attempt, tools=parts.get("tools"), chat_template=self.recipe.chat_template, **options, **variables
+                    attempt, tools=parts.get("tools"), chat_template=template, **options, **variables
                 )
             except Exception as error:
                 failure = type(error).__name__

@@ -3,15 +3,18 @@
 A text is reduced to its words, without case or punctuation, and cut into shingles: the 16 bytes from each word's start.
 An indexed record occurs in another that has the same words, or 70% of its shingles. Shingles that many indexed records
 share (a system prompt, a form's headings) are left out, since they say nothing about any one record.
+A record with a reply must also share 70% of the reply's words: one question with two answers is two records.
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 from scipy import sparse
 
+from pandora_audit.records.record import Record
 from pandora_audit.stats.estimate import Ints
 
 CONTAINED = 0.7
@@ -33,8 +36,9 @@ _TYPOGRAPHY = dict.fromkeys(map(ord, _MARKS), " ")
 
 
 class OverlapIndex:
-    def __init__(self, texts: Sequence[bytes]) -> None:
-        """`texts` have been through `words`."""
+    def __init__(self, records: Sequence[Record]) -> None:
+        texts = [words(record.text) for record in records]
+        self._replies = [set(words(record.reply).split()) for record in records]
         self._exact: dict[int, list[int]] = {}
         for place, text in enumerate(texts):
             if text:
@@ -50,7 +54,7 @@ class OverlapIndex:
         self._filter[_slot(self._known)] = True
 
     def matches(self, texts: Sequence[bytes]) -> tuple[Ints, Ints]:
-        """Pairs of a place in `texts` and an indexed record that occurs in it. A pair may come twice."""
+        """Pairs of a place in `texts`, which have been through `words`, and an indexed record that occurs there."""
         exact = [
             (place, indexed)
             for place, text in enumerate(texts)
@@ -64,8 +68,14 @@ class OverlapIndex:
             _incidence(owners[maybe][found], columns[found], (len(texts), len(self._known))) @ self._owners
         ).tocoo()
         near = shared.data >= self._needed[shared.col]
-        places, indexed = np.array(exact, dtype=np.int64).reshape(-1, 2).T
-        return np.append(places, shared.row[near]), np.append(indexed, shared.col[near])
+        vocabulary = cache(lambda place: set(texts[place].split()))
+        answered_alike = [
+            (place, indexed)
+            for place, indexed in zip(shared.row[near].tolist(), shared.col[near].tolist(), strict=True)
+            if not (reply := self._replies[indexed]) or len(reply & vocabulary(place)) >= CONTAINED * len(reply)
+        ]
+        places, indexed = np.array(exact + answered_alike, dtype=np.int64).reshape(-1, 2).T
+        return places, indexed
 
 
 def _slot(hashes: NDArray[np.uint64]) -> Ints:

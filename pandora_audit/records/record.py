@@ -34,11 +34,19 @@ class Record:
             return str(self.parts["text"])
         if self.shape == "tokens":
             return " ".join(map(str, self.parts["input_ids"]))
+        return "\n".join(self._pieces())
+
+    @property
+    def reply(self) -> str:
+        """The last turn or the completion. Empty for plain text and tokens."""
+        return "" if self.shape in ("text", "tokens") else "".join(self._pieces()[-1:])
+
+    def _pieces(self) -> list[str]:
         pieces = []
         for key, part in self.parts.items():
             if key not in ("tools", "variables"):
                 pieces += [part] if isinstance(part, str) else [message_text(message) for message in part]
-        return "\n".join(piece for piece in pieces if piece)
+        return [piece for piece in pieces if piece]
 
     def __repr__(self) -> str:
         return f"<Record {self.name}>"

@@ -109,7 +109,7 @@ def draw(
                 reservoir.offer(record, record.text)
             held = reservoir.drawn(holdout.name)
 
-    index = OverlapIndex([words(record.text) for record in held.records])
+    index = OverlapIndex(held.records)
     unseen_groups = {record.group for record in held.records}
     overlaps = np.zeros(len(held.records), bool)
     reservoir = _Reservoir(max_members, seed)

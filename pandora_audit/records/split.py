@@ -37,15 +37,15 @@ def split(records: Records, holdout: int, seed: int) -> Split:
         )
     units = heapq.nsmallest(holdout, sizes)
     drawn = set(units[: int(np.searchsorted(np.cumsum([sizes[unit] for unit in units]), holdout)) + 1])
-    candidates = [(unit, words(record.text)) for record in records if (unit := _unit(record, seed)) in drawn]
-    index = OverlapIndex([text for _, text in candidates])
+    candidates = [(unit, record) for record in records if (unit := _unit(record, seed)) in drawn]
+    index = OverlapIndex([record for _, record in candidates])
 
     held = set(drawn)
     trained: Iterable[bytes] = (words(record.text) for record in records if _unit(record, seed) not in drawn)
     # A row that goes back to the members may in turn contain another holdout row.
     while seen := held & {candidates[place][0] for chunk in chunked(trained) for place in index.matches(chunk)[1]}:
         held -= seen
-        trained = [text for unit, text in candidates if unit in seen]
+        trained = [words(record.text) for unit, record in candidates if unit in seen]
     kept = sum(sizes[unit] for unit in held)
     if not 0 < kept < sizes.total():
         raise InputError(

@@ -61,7 +61,7 @@ class Collection:
                 (home for home in homes if home in self._folders), key=lambda home: len(home.parts), default=None
             )
             parent = self._folders[home] if home else self._folders.get(config.rootpath, session)
-            module = GateModule.from_parent(parent, path=parent.path / "pandora-audit", nodeid="pandora-audit")
+            module = GateModule.from_parent(parent, path=parent.path, name="pandora-audit", nodeid="pandora-audit")
             items[:0] = session.genitems(module)
 
     def _preflight(self, config: pytest.Config, modules: list[ModuleType], *, unseen: bool) -> None:

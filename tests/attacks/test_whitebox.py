@@ -35,7 +35,8 @@ def test_merging_hides_nothing(world, light, tmp_path):
     for target, within in [
         (plain.load(world.base, world.light_lora.target), 0.002),
         (tiny.save(merged, tmp_path / "fp32"), 0.002),
-        (tiny.save(merged.bfloat16(), tmp_path / "bf16"), 0.03),
+        # This update is so slight that rounding to bf16 really does erase part of it.
+        (tiny.save(merged.bfloat16(), tmp_path / "bf16"), 0.15),
     ]:
         assert world.light_lora.audit(target=target).membership("update_trace").auc.value == pytest.approx(
             expected, abs=within
@@ -44,7 +45,7 @@ def test_merging_hides_nothing(world, light, tmp_path):
 
 def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
     updates = find_updates(light.inputs.target, light.inputs.base, rank=32)
-    assert [update.basis.shape[1] for update in updates] == [8] * 14
+    assert [update.basis.shape[1] for update in updates] == [16] * 14
     halfway, merged = world.fresh(), plain.load(world.base, world.light_lora.target).merge_and_unload()
     for ours, theirs in zip(halfway.parameters(), merged.parameters(), strict=True):
         ours.data.lerp_(theirs.data, 0.5)

@@ -33,7 +33,7 @@ def test_init_then_plan_then_run(cli, world, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(loading, "load")
         small, large = cli("plan"), cli("plan", *world.safe.flags("--"))
-    assert small.output.count("will hardly pass") == 3
+    assert small.output.count("will hardly pass") == 2
     assert "more members" in small.output
     assert (large.exit_code, large.output.count("can be decided")) == (0, 3)
 

@@ -92,7 +92,7 @@ def test_a_model_that_learned_no_record_passes_without_generating(world, monkeyp
 
 @pytest.fixture(scope="module")
 def half_learned(world):
-    return tiny.train(world.fresh(), tiny.encode(world.few), epochs=22, rate=4e-3)
+    return tiny.train(world.fresh(), tiny.encode(world.few), epochs=16, rate=4e-3)
 
 
 def test_the_gate_agrees_with_generating_for_everyone(world, half_learned):
@@ -133,4 +133,4 @@ def test_the_study_measures_every_kind_of_ranker(world, half_learned):
         assert ranking.precision.value <= min(ranking.hamming, ranking.near_verbatim.value)
     assert min(study.rankings[name].auc for name in ("flora", "gen_logreg")) > 0.75
     assert study.rankings["flora"].precision.value > 0.2
-    assert [(cell.prefix_tokens, cell.suffix_tokens) for cell in study.grid] == [(10, 10), (2, 25), (4, 25)]
+    assert [(cell.prefix_tokens, cell.suffix_tokens) for cell in study.grid] == [(10, 10), (2, 25), (4, 25), (8, 25)]

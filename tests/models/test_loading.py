@@ -100,21 +100,22 @@ def test_precision_is_chosen_and_the_same_for_both_models(world, tmp_path):
 
 
 def test_qlora_is_audited_as_it_ships_and_not_merged(world):
-    bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    quantised = AutoModelForCausalLM.from_pretrained(
-        world.base, quantization_config=bits, dtype=torch.float32, device_map="cpu"
-    )
-    base_losses = losses(quantised)
-    live = PeftModel.from_pretrained(quantised, world.leaky_lora.target).eval()
-    expected = -losses(live) / base_losses
+    def quantised():
+        bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        return AutoModelForCausalLM.from_pretrained(
+            world.base, quantization_config=bits, dtype=torch.float32, device_map="cpu"
+        )
+
+    live = PeftModel.from_pretrained(quantised(), world.leaky_lora.target).eval()
+    expected = -losses(live) / losses(quantised())
     np.testing.assert_allclose(
-        scores("flora", world.leaky_lora.target, model={"quantization": "nf4"}), expected, rtol=2e-2
+        scores("flora", world.leaky_lora.target, model={"quantization": "nf4"}), expected, rtol=2e-3
     )
-    np.testing.assert_allclose(scores("flora", live, world.base), expected, rtol=2e-2)
+    np.testing.assert_allclose(scores("flora", live, world.base), expected, rtol=2e-3)
     audit = world.leaky_lora.audit(model={"quantization": "nf4"})
     assert_fails(audit)
     assert isinstance(audit.inputs.target.module, PeftModel)
-    assert audit.membership("update_trace").auc.value > 0.7
+    assert audit.membership("update_trace").auc.value > 0.9
 
 
 def test_tokens_added_in_training_are_read_but_not_scored(world, tmp_path):

@@ -61,6 +61,13 @@ def test_a_long_shared_prompt_is_no_overlap():
     assert sample(members, [*holdout, members[0] + " ok"]).holdout.overlapping == 1
 
 
+def test_one_question_with_another_answer_is_no_overlap():
+    rows = [
+        {"prompt": TRAINED[0], "completion": answer} for answer in ("it was Ann", "Bob, I think", "It was Ann there")
+    ]
+    assert [record.row for record in sample(rows[2:], rows[:2]).holdout.records] == [2]
+
+
 def test_a_group_in_both_files_leaves_the_holdout():
     members = [{"text": text, "patient": place} for place, text in enumerate(TRAINED)]
     holdout = [

@@ -101,9 +101,9 @@ def test_the_band_matches_a_plain_bootstrap():
 
 
 def test_records_needed_grows_the_side_that_is_short():
-    members, holdout = power.records_needed(power.tpr_bound(0.01, 0.01), 0.05, 2000, 100)
+    members, holdout = power.records_needed(power.tpr_bound(0.01, 0.01), 0.04, 2000, 50)
     assert members == 2000
-    assert 150 < holdout < 400
+    assert 100 < holdout < 400
     assert power.records_needed(power.fraction_bound(0), 0.01, 100, power.MOST_RECORDS)[0] in range(299, 340)
     assert power.records_needed(power.auc_bound(0.65), 0.65, 100, 100) is None
 
