@@ -47,7 +47,7 @@ def tracing(corpus, folder):
         slabs = Slabs([torch.randn(16, 14_336)], 4000)
         for start in range(0, 4000, 8):
             slabs.add(list(range(start, start + 8)), [torch.randn(8, 16, 14_336)])
-        return trace_scores(slabs, np.arange(1600), np.arange(3200, 4000))
+        return trace_scores(slabs, np.arange(2000), np.arange(2000) < 1000, np.arange(3200, 4000))
 
     found = measure(work)
     row("One fold of update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)

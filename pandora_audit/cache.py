@@ -18,6 +18,7 @@ from pandora_audit.errors import InputError
 from pandora_audit.files import digest, file_digest, file_stamp, write_atomically
 
 CACHE_VARIABLE = "PANDORA_AUDIT_CACHE"
+_SECTIONS = ("files", "locks", "results", "stats-", ".DS_Store")
 _CHECKSUM_BYTES = 16
 _SETTLED_SECONDS = 2  # a file changed more recently could change again within one tick of a coarse clock
 
@@ -32,6 +33,10 @@ class Cache:
         if self.folder is not None:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+                # A folder that holds other things is not ours to lock, so the cache goes inside it.
+                if any(not path.name.startswith(_SECTIONS) for path in self.folder.iterdir()):
+                    self.folder /= "pandora-audit"
+                    self.folder.mkdir(exist_ok=True, mode=0o700)
                 self.folder.chmod(0o700)
             except OSError as error:
                 raise InputError(
@@ -52,6 +57,7 @@ class Cache:
     def write(self, key: str, content: bytes) -> None:
         if self.folder is not None:
             with suppress(OSError):
+                self._make_parents(key)
                 write_atomically(self.folder / key, xxhash.xxh3_128_digest(content) + content, private=True)
 
     def keys(self, section: str) -> list[str]:
@@ -64,8 +70,14 @@ class Cache:
         with ExitStack() as stack:
             if self.folder is not None:
                 with suppress(OSError):
-                    stack.enter_context(FileLock(self.folder / "locks" / digest(key)))
+                    self._make_parents("locks/lock")
+                    stack.enter_context(FileLock(self.folder / "locks" / digest(key), mode=0o600))
             yield
+
+    def _make_parents(self, key: str) -> None:
+        assert self.folder
+        for parent in reversed(Path(key).parents):
+            (self.folder / parent).mkdir(exist_ok=True, mode=0o700)
 
     def remember(self, key: str, compute: Callable[[], bytes]) -> bytes:
         content = self.read(key)

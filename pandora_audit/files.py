@@ -10,7 +10,7 @@ import xxhash
 
 
 def write_atomically(path: Path, content: str | bytes | Iterable[bytes], *, private: bool = False) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700 if private else 0o777)
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:

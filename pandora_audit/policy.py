@@ -103,6 +103,8 @@ def model_at(name: str, folder: Path) -> str:
     """A folder relative to `folder`, or else a hub name."""
     local = folder / os.path.expanduser(name)
     is_path = local.exists() or Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
+    # A missing `out/lora` beside an `out` folder is a slip, and must not fetch a stranger's model of that name.
+    is_path = is_path or ("/" in name and local.parent.is_dir())
     return os.path.normpath(local) if is_path else name
 
 

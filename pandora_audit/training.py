@@ -72,7 +72,7 @@ def _prove(trainer: Any, canaries: Canaries) -> str:
         if not missing:
             return canaries.file.fingerprint
     raise InputError(
-        f"{len(missing)} of the {planted} planted canaries would carry no loss: they are absent from the training data, "
+        f"{len(missing)} of the {planted} planted canaries would carry no loss: they are absent from the data, "
         "masked, or cut off by `max_length`. Train on the planted copy, and check both settings."
     )
 

@@ -96,8 +96,16 @@ def test_a_full_disk_loses_only_the_cache(world, tmp_path, monkeypatch):
     assert not [path for path in files_of(tmp_path) if path.stat().st_size and "locks" not in path.parts]
 
 
+def test_a_folder_with_other_things_in_it_keeps_its_permissions(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    tmp_path.chmod(0o755)
+    assert cache.Cache(tmp_path).folder == tmp_path / "pandora-audit"
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
+
+
 def test_the_cache_is_private_and_holds_no_text(world, tmp_path):
     audit = world.leaky.audit(cache=tmp_path / "cache")
     audit.membership(), audit.extraction(), audit.health()
     assert stat.S_IMODE((tmp_path / "cache").stat().st_mode) == 0o700
+    assert not [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077]
     assert not [path for path in files_of(tmp_path) if tiny.SENTINEL.encode() in path.read_bytes()]

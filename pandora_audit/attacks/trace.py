@@ -21,6 +21,7 @@ _OUTPUT_RIDGE = 0.03
 _INPUT_RIDGE = 0.001
 _KERNEL_RIDGE = 0.03
 _A_WEIGHT = 0.3  # A is mostly its random start, so it says less than B
+_TWIN_SIMILARITY = 0.4
 _FEWEST_LAYERS = 8
 _MOST_FITTED = 2000
 
@@ -55,8 +56,8 @@ class Slabs:
                     raise OSError
             except OSError:
                 raise AuditError(
-                    f"update_trace needs about {2 * self._starts[-1] / 1e9:.1f} GB in {tempfile.gettempdir()}. Free some space, "
-                    "point TMPDIR elsewhere, or lower its `coordinates` option."
+                    f"update_trace needs about {2 * self._starts[-1] / 1e9:.1f} GB in {tempfile.gettempdir()}. "
+                    "Free some space, point TMPDIR elsewhere, or lower its `coordinates` option."
                 ) from None
         self._written = rows.stop
 
@@ -95,11 +96,11 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
     folds = itertools.count()
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
-        # Members of other folds serve as well as non-members, so this takes no labels and works with a small holdout.
-        others = np.random.default_rng(evidence.seed).permutation(np.sort(fit))[:_MOST_FITTED]
-        scores = trace_scores(sides[0], others, test) + _A_WEIGHT * trace_scores(sides[1], others, test)
+        # Members of other folds show what records share as well as non-members do, so a small holdout is enough.
+        chosen = np.random.default_rng(evidence.seed).permutation(fit.argsort())[:_MOST_FITTED]
+        by_b, by_a = (trace_scores(slabs, fit[chosen], labels[chosen], test) for slabs in sides)
         evidence.progress("Matching gradients with the update", next(folds) % FOLDS + 1, FOLDS)
-        return scores
+        return by_b + _A_WEIGHT * by_a
 
     return learner
 
@@ -113,8 +114,8 @@ def _last_layers(updates: list[Update], depth: float, coordinates: int) -> list[
 
 
 @torch.no_grad()
-def trace_scores(slabs: Slabs, others: Ints, test: Ints) -> Floats:
-    """Scores the records `test`, having learned from `others` what records of this kind share."""
+def trace_scores(slabs: Slabs, others: Ints, labels: Bools, test: Ints) -> Floats:
+    """Scores the records `test`, having learned what records share from `others`, whose `labels` are known."""
     fitted, everyone = len(others), np.concatenate([others, test])
     kernel = torch.zeros(len(everyone), fitted)
     match, energy = torch.zeros(2, len(everyone))
@@ -130,11 +131,19 @@ def trace_scores(slabs: Slabs, others: Ints, test: Ints) -> Floats:
     inverse = torch.linalg.inv(similarity[:fitted] + _KERNEL_RIDGE * torch.eye(fitted))
     weights = inverse @ match[:fitted]
     spread = (weights / inverse.diagonal()).std().clamp(min=1e-12)  # of the leave-one-out residuals
-    return ((match[fitted:] - similarity[fitted:] @ weights) / spread).numpy()  # type: ignore[no-any-return]
+    residuals = match[fitted:] - similarity[fitted:] @ weights
+    # A member that nearly repeats a record would explain that record's own trace away. For that record the fit is
+    # redone without such twins, which the block inverse gives in closed form.
+    twins = (similarity[fitted:] > _TWIN_SIMILARITY) & torch.tensor(labels)
+    leverage = similarity[fitted:] @ inverse
+    for row in twins.any(1).nonzero()[:, 0]:
+        own = twins[row].nonzero()[:, 0]
+        residuals[row] += leverage[row, own] @ torch.linalg.solve(inverse[own[:, None], own], weights[own])
+    return (residuals / spread).numpy()  # type: ignore[no-any-return]
 
 
 def _whiten(gradients: Tensor, change: Tensor, fitted: int) -> tuple[Tensor, Tensor]:
-    """Flat gradients, whitened on both sides by the first `fitted` records, and the unit direction to match them with."""
+    """Flat gradients, whitened on both sides by the first `fitted` records, and the direction to match them with."""
     gradients.sub_(gradients[:fitted].mean(0))
     rows = gradients[:fitted].flatten(0, 1).T
     outputs = _ridged(product(rows, rows), _OUTPUT_RIDGE)

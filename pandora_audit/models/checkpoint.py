@@ -1,7 +1,6 @@
 """A saved model on disk, inspected without loading it."""
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -19,7 +18,7 @@ _FILES = [
     "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "*config.json", "*.py",
     *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE,
 ]  # fmt: skip
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -108,17 +107,22 @@ def epochs_of(folder: Path) -> list[Path]:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    if not _HUB_NAME.fullmatch(name) or ("/" in name and os.path.isdir(os.path.dirname(name)) and not _cached(name)):
+    if not _HUB_NAME.fullmatch(name):
         raise InputError(f"There is no model folder at {name}.")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    hidden = _cached(name) and not are_progress_bars_disabled()  # only a first download takes long enough to show
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    hidden = isinstance(cached, str) and not are_progress_bars_disabled()  # only a first download is worth showing
     try:
         if hidden:
             disable_progress_bars()
         return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
     except Exception as error:
+        # transformers fetches fewer files than we ask for, and offline those have to do.
+        if isinstance(error, LocalEntryNotFoundError) and isinstance(cached, str):
+            return Path(cached).parent
         raise InputError(
             f"{name} is not a folder here, and the hub did not give a model of that name ({type(error).__name__}). "
             "Check the name, your login and the network, or give a local folder."
@@ -126,9 +130,3 @@ def _download(name: str, revision: str | None) -> Path:
     finally:
         if hidden:
             enable_progress_bars()
-
-
-def _cached(name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return isinstance(try_to_load_from_cache(name, "config.json"), str)

@@ -114,6 +114,8 @@ class Shaper:
         ]
         if len(candidates) == 1 and not any(isinstance(value, list | dict) for value in row.values()):
             return {"text": candidates[0]}
+        if not candidates and not any(isinstance(value, list | dict) for value in row.values()):
+            raise RowError(f"has no column with text, only {_listed(row)}")
         raise RowError(
             f"has the columns {_listed(row)}, and it is not clear which were trained on. Set `columns` under [data]: "
             'one column\'s name, a list to join with line breaks, or a table such as {prompt = "a", completion = "b"}'

@@ -87,7 +87,7 @@ class File:
             table = self.suffix in (".csv", ".tsv")
             with opener(self.path, "rt", encoding="utf-8-sig", newline="" if table else None) as file:
                 if "\0" in file.read(4096):
-                    raise UnicodeError
+                    raise InputError(f"{self.name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
                 file.seek(0)
                 if table:
                     yield from table_rows(file, self.name, recipe, tabs=self.suffix == ".tsv")

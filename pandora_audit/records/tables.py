@@ -34,11 +34,12 @@ def table_rows(file: IO[str], name: str, recipe: Recipe, *, tabs: bool) -> Itera
     if repeated := [key for key, count in Counter(map(column_key, columns)).items() if count > 1 and key in wanted]:
         raise InputError(f"{name} has two columns named `{repeated[0]}`. Rename one.")
 
-    number = skip
+    spaced = has_header and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])  # as in `id, text`
+    number, heading = skip, [cell.strip() for cell in cells] if has_header else None
     # One spare column shows rows with too many cells, which pandas would otherwise cut short in silence.
     chunks = pd.read_csv(
         file, sep=separator, header=None, names=range(len(cells) + 1), index_col=False, skiprows=skip, dtype=str,
-        na_filter=False, skip_blank_lines=False, chunksize=10_000,
+        na_filter=False, skip_blank_lines=False, skipinitialspace=spaced, chunksize=10_000,
     )  # fmt: skip
     try:
         for chunk in chunks:
@@ -46,7 +47,7 @@ def table_rows(file: IO[str], name: str, recipe: Recipe, *, tabs: bool) -> Itera
                 number += 1
                 if spare.strip():
                     raise InputError(f"{name} row {number} has more cells than the header. Quote cells that hold text.")
-                if row != (cells if has_header else None) and any(cell.strip() for cell in row):
+                if any(bare := [cell.strip() for cell in row]) and bare != heading:
                     yield number, dict(zip(columns, row, strict=True))
     except pd.errors.ParserError as error:
         place = re.search(r"(?:line|row) (\d+)", str(error))

@@ -29,6 +29,14 @@ def test_the_weights_tell_what_the_outputs_do_not(light):
     )
 
 
+def test_members_that_nearly_repeat_each_other_do_not_hide_each_other(world):
+    members = [f"{text} {word}" for text in world.many[:50] for word in tiny.WORDS[:4]]
+    module = get_peft_model(world.fresh(), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    tiny.train(module, tiny.encode(members), epochs=1, rate=2e-4)
+    audit = world.leaky.audit(target=module, members=members, holdout=[f"{text} badan" for text in world.unseen[:200]])
+    assert audit.membership("update_trace").auc.value > 0.9
+
+
 def test_merging_hides_nothing(world, light, tmp_path):
     merged = plain.load(world.base, world.light_lora.target).merge_and_unload()
     expected = light.membership("update_trace").auc.value
@@ -90,7 +98,7 @@ def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
     gradients = torch.randn(80, 32, 2500) * 1e8
     slabs = Slabs([-gradients[:20].sum(0), torch.zeros(2, 9)], 80)
     slabs.add(list(range(80)), [gradients, torch.zeros(80, 2, 9)])
-    scores = trace_scores(slabs, np.arange(40, 80), np.arange(40))
+    scores = trace_scores(slabs, np.arange(40, 80), np.zeros(40, bool), np.arange(40))
     assert max(slab.shape[-1] for slab, _ in slabs.read(np.arange(2))) <= 1024
     assert Roc.of(scores[:20], scores[20:]).auc.value > 0.95
 

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import datasets
 import pandas as pd
@@ -47,6 +48,7 @@ def table(separator=",", header=("id", "text"), above=(), rows=None):
         ("a.csv", table(above=[("Export of notes, March",), ()]) + ",\r\n\r\n"),
         ("a.csv", table(";", ("patient_id", "note"), above=[("Export", "")])),
         ("a.csv", table(header=("text",), rows=[(text,) for text in TEXTS])),
+        ("a.csv", re.sub(r"(?m)^(\w+),", r"\1, ", table())),
         ("a.tsv", table("\t")),
     ],
 )
@@ -129,6 +131,7 @@ def test_ambiguous_columns_are_listed_with_the_key_to_set(tmp_path):
         ("a.jsonl", f'{{"text": ["{SENTINEL}"]}}'.encode(), "row 1 has a text of type list"),
         ("a.jsonl", f'{{"messages": [{{"content": "{SENTINEL}"}}]}}'.encode(), "no role"),
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
+        ("a.jsonl", b'{"id": 1}', "row 1 has no column with text, only `id`"),
         ("a.jsonl", b"12\n", "of type int"),
         ("a.jsonl", LINES.encode("utf-16"), "not UTF-8"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
