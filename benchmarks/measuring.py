@@ -15,10 +15,10 @@ class Measured:
     result: Any
     seconds: float
     gigabytes: float
-    """The peak of this process and its children, above where it started."""
+    """The peak of this process, and of its children if asked, above where it started."""
 
 
-def measure(work):
+def measure(work, *, children=False):
     process, done = psutil.Process(), threading.Event()
     gc.collect()
     start_bytes = peak = process.memory_info().rss
@@ -27,7 +27,9 @@ def measure(work):
         nonlocal peak
         while not done.wait(0.05):
             try:
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children()]))
+                peak = max(
+                    peak, sum(each.memory_info().rss for each in [process, *(process.children() if children else [])])
+                )
             except psutil.NoSuchProcess:
                 continue
 

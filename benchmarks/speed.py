@@ -197,7 +197,12 @@ def interfaces(args, folder):
             runs = []
             for text in (policy, policy, policy + gates):
                 (here / "pandora-audit.toml").write_text(text)
-                runs.append(measure(partial(subprocess.run, [sys.executable, *command], cwd=here, capture_output=True)))
+                runs.append(
+                    measure(
+                        partial(subprocess.run, [sys.executable, *command], cwd=here, capture_output=True),
+                        children=True,
+                    )
+                )
                 if b"Privacy verdict" not in runs[-1].result.stdout and runs[-1].result.returncode:
                     raise SystemExit(runs[-1].result.stderr.decode())
             row(name, records, *(run.seconds for run in runs), runs[0].gigabytes)
@@ -210,8 +215,8 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--only", nargs="+", help="words that pick among the scoring inputs")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1600, 16_000], help="sizes of the scoring inputs")
-    parser.add_argument("--records", type=int, nargs="+", default=[15, 150], help="sizes for features and interfaces")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1000, 10_000], help="sizes of the scoring inputs")
+    parser.add_argument("--records", type=int, nargs="+", default=[10, 100], help="sizes for features and interfaces")
     parser.add_argument("--device", default="cpu", help="for the scoring inputs")
     args = parser.parse_args()
     quieten()

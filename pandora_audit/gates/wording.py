@@ -31,7 +31,8 @@ def limit_figure(limit: float, unit: str) -> str:
 
 
 def bounded(estimate: Estimate, unit: str) -> str:
-    return f"{figure(estimate.value, unit)} ({figure(estimate.low, unit)} to {figure(estimate.high, unit)})"
+    low, high = (figure(bound, unit).removesuffix(" bits") for bound in (estimate.low, estimate.high))
+    return f"{figure(estimate.value, unit)} ({low} to {high})"
 
 
 def odds(share: float) -> str:

@@ -1,5 +1,6 @@
 """Batches of similar length, which shrink when memory runs out."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -12,6 +13,8 @@ from pandora_audit.models.placement import return_memory
 from pandora_audit.stats.estimate import Ints
 
 T = TypeVar("T")
+
+_SHARED_BY = 8
 
 
 def batch_tokens(device: torch.device) -> int:
@@ -49,6 +52,26 @@ def in_batches(lengths: Sequence[int], budget: int, work: Callable[[list[int]], 
 def _out_of_memory(error: Exception) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def by_opening(sequences: Sequence[Ints], least: int | None) -> Iterator[tuple[int, list[int]]]:
+    """Groups of places, each with the length of an opening that need be run only once. None shares nothing.
+
+    The token after that opening is shared too, and is not a sequence's last.
+    """
+    groups = defaultdict(list)
+    for place, ids in enumerate(sequences):
+        groups[ids[:least].tobytes() if least and len(ids) > least else None].append(place)
+    rest = []
+    for start, places in groups.items():
+        if start is None or len(places) < _SHARED_BY:
+            rest += places
+            continue
+        shortest = min(len(sequences[place]) for place in places)
+        openings = np.stack([sequences[place][: shortest - 1] for place in places])
+        yield int((openings == openings[0]).all(0).cumprod().sum()) - 1, places
+    if rest:
+        yield 0, rest
 
 
 def padded(sequences: Sequence[Ints]) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pandora_audit.models.batching import batch_tokens, in_batches, padded
-from pandora_audit.models.kernels import product
+from pandora_audit.models.kernels import BITS_PER_NAT, product
 from pandora_audit.models.network import Network
 from pandora_audit.stats.estimate import Ints
 
@@ -16,10 +16,14 @@ Span = tuple[Ints, Ints]
 """A sequence, and the places in it that carry loss."""
 
 
-def forward_with_slope(network: Network, spans: Sequence[Span]) -> tuple[Tensor, Tensor]:
+def forward_with_slope(network: Network, spans: Sequence[Span], past: Any = None) -> tuple[Tensor, Tensor]:
     """A batch's hidden states, and the gradient by them of each record's summed loss."""
     ids = padded([sequence[: places[-1] + 1] for sequence, places in spans])
-    hidden = network.hidden(ids[:, :-1])
+    hidden = (
+        network.resume(ids[:, :-1], network.branch(past, len(ids)))[0]
+        if past is not None
+        else network.hidden(ids[:, :-1])
+    )
     rows = torch.cat([torch.full((len(places),), row) for row, (_, places) in enumerate(spans)])
     places = torch.cat([torch.tensor(places) for _, places in spans])
     size = network.chunk_tokens
@@ -40,7 +44,7 @@ def _head_slope(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
     mass, expected = torch.zeros_like(top), torch.zeros(hidden.shape, device=weight.device)
     for words, logits in network.logit_tiles(hidden):
         previous, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-        weights, rescale = logits.sub_(top).clamp_(min=-60).exp_(), (previous - top).exp()
+        weights, rescale = logits.sub_(top).clamp_(min=-60).mul_(BITS_PER_NAT).exp2_(), (previous - top).exp()
         mass = mass * rescale + weights.sum(1, keepdim=True)
         expected.mul_(rescale).add_(product(weights.to(weight.dtype), weight[words].T))
     return expected / mass - weight[targets]

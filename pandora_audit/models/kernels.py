@@ -1,5 +1,6 @@
 """Faster fp32 matrix products on the CPU, and temporary use of them inside a model."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+
+
+BITS_PER_NAT = 1 / math.log(2)
+"""On a CPU, `exp2` is several times faster than `exp`, and far faster where the result underflows."""
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -69,6 +74,14 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
     return product(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
 
 
+def _gelu(x: Tensor) -> Tensor:
+    """GPT-2's tanh form. (1 + tanh(u)) / 2 is sigmoid(2u), which a CPU computes faster."""
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
+        return functional.gelu(x, approximate="tanh")
+    slope = 2 * math.sqrt(2 / math.pi)
+    return (x * x).mul_(0.044715 * slope).add_(slope).mul_(x).sigmoid_().mul_(x)
+
+
 @contextmanager
 def accelerated(module: torch.nn.Module) -> Iterator[None]:
     """The same mathematics through faster kernels. The module is left as it was found."""
@@ -79,7 +92,7 @@ def accelerated(module: torch.nn.Module) -> Iterator[None]:
         if type(layer) in (torch.nn.Linear, Conv1D):
             layer.forward = partial(_linear, layer)
         elif type(layer) is NewGELUActivation:
-            layer.forward = partial(functional.gelu, approximate="tanh")
+            layer.forward = _gelu
         else:
             continue
         changed.append(layer)

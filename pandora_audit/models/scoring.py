@@ -1,6 +1,5 @@
 """The scoring pass: token ids in, `TokenStats` out, in memory that does not grow with the vocabulary."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,13 +8,13 @@ import torch
 from torch import Tensor
 
 from pandora_audit.errors import InputError
-from pandora_audit.models.batching import batch_tokens, in_batches, padded
+from pandora_audit.models.batching import batch_tokens, by_opening, in_batches, padded
+from pandora_audit.models.kernels import BITS_PER_NAT
 from pandora_audit.models.network import Network
 from pandora_audit.models.token_stats import TokenStats
 from pandora_audit.stats.estimate import Floats, Ints
 
-_SHARED_TOKENS = 12  # an opening this long, in
-_SHARED_BY = 8  # this many sequences, is run once
+_SHARED_TOKENS = 12
 
 
 def score(network: Network, sequences: Sequence[Ints]) -> Iterator[tuple[int, TokenStats]]:
@@ -25,28 +24,11 @@ def score(network: Network, sequences: Sequence[Ints]) -> Iterator[tuple[int, To
             f"The tokenizer has tokens that {network.name} has no embedding for. If training added tokens, save the "
             "embeddings with the adapter (`modules_to_save`)."
         )
-    for shared, places in _by_opening(sequences) if network.resumes else [(0, list(range(len(sequences))))]:
+    for shared, places in by_opening(sequences, _SHARED_TOKENS if network.resumes else None):
         for place, table in _score_after(network, [sequences[place] for place in places], shared):
             if not np.isfinite(table).all():
                 raise InputError(f'{network.name} gives NaN or infinite logits. Try `model.dtype = "float32"`.')
             yield places[place], TokenStats(table)
-
-
-def _by_opening(sequences: Sequence[Ints]) -> Iterator[tuple[int, list[int]]]:
-    """Groups of places, each with the number of positions whose stats the whole group shares."""
-    groups = defaultdict(list)
-    for place, ids in enumerate(sequences):
-        groups[ids[:_SHARED_TOKENS].tobytes()].append(place)
-    rest = []
-    for places in groups.values():
-        shortest = min(len(sequences[place]) for place in places)
-        if len(places) < _SHARED_BY or shortest <= _SHARED_TOKENS:
-            rest += places
-            continue
-        openings = np.stack([sequences[place][: shortest - 1] for place in places])
-        yield int((openings == openings[0]).all(0).cumprod().sum()) - 1, places
-    if rest:
-        yield 0, rest
 
 
 def _score_after(network: Network, sequences: list[Ints], shared: int) -> Iterator[tuple[int, Floats]]:
@@ -84,12 +66,13 @@ def _summarise_chunk(network: Network, hidden: Tensor, targets: Tensor) -> Float
         column = (targets.to(logits.device) - words.start).clamp_(0, logits.shape[1] - 1)
         true = logits.gather(1, column[:, None])[:, 0]  # meant only for the tokens that fall in this tile
         top = logits.amax(1)
-        gaps = logits.sub_(top[:, None])
-        weights = gaps.exp()
-        # The sums of e^gap, gap e^gap and gap^2 e^gap give the normaliser and both moments.
+        gaps = logits.sub_(top[:, None]).mul_(BITS_PER_NAT)
+        weights = gaps.exp2()
+        # The sums of 2^gap, gap 2^gap and gap^2 2^gap give the normaliser and both moments.
         tiles.append(torch.stack([true, top, weights.sum(1), weights.mul_(gaps).sum(1), weights.mul_(gaps).sum(1)]))
         width = words.stop - words.start
     trues, tops, mass, first, second = torch.stack(tiles, 1).cpu().double()  # each (tiles, tokens)
+    first, second = first / BITS_PER_NAT, second / BITS_PER_NAT**2
     top = tops.amax(0)
     shift = tops - top
     scale = shift.exp()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from pandora_audit.models.batching import batch_tokens, in_batches
+from pandora_audit.models.batching import batch_tokens, by_opening, in_batches
 from pandora_audit.models.gradients import Span, forward_with_slope
 from pandora_audit.models.kernels import product
 from pandora_audit.models.model import Model
@@ -22,6 +22,7 @@ from pandora_audit.models.network import Network
 
 _SPARE_DIRECTIONS = 8
 _ROUNDING = 1e-6
+_SHARED_TOKENS = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -137,9 +138,9 @@ def update_gradients(
             taps[name] = inputs[0].detach(), projected.detach(), output.requires_grad_()
         return output
 
-    def work(batch: list[int]) -> list[tuple[Tensor, Tensor]]:
+    def work(group: list[Span], past: Any, batch: list[int]) -> list[tuple[Tensor, Tensor]]:
         taps.clear()
-        hidden, slope = forward_with_slope(network, [spans[place] for place in batch])
+        hidden, slope = forward_with_slope(network, [group[place] for place in batch], past)
         # A layer that sees tokens out of their batch, as an expert does, cannot be read record by record.
         usable = [name for name, (inputs, _, _) in taps.items() if inputs.shape[:-2] == (len(batch),)]
         slopes = torch.autograd.grad(hidden, [taps[name][2] for name in usable], slope, materialize_grads=True)
@@ -155,7 +156,15 @@ def update_gradients(
             basis, excess = update.basis.T.contiguous(), (1 - strength) * update.change
             hook = partial(weaken, update.layer, basis.to(network.device), excess.to(network.device))
             stack.enter_context(layers[update.layer].register_forward_hook(hook))
-        yield from in_batches([int(places[-1]) for _, places in spans], batch_tokens(network.device), work)
+        # A long opening that many records share adds little that tells them apart, so it is run once and held fixed.
+        sequences = [ids[: places[-1] + 1] for ids, places in spans]
+        for shared, members in by_opening(sequences, _SHARED_TOKENS if network.resumes else None):
+            with torch.no_grad():
+                past = network.resume(torch.tensor(sequences[members[0]][None, :shared]))[1] if shared else None
+            group = [(ids[shared:], places[places > shared] - shared) for ids, places in (spans[i] for i in members)]
+            lengths = [int(places[-1]) + shared // 8 for _, places in group]
+            for batch, found in in_batches(lengths, batch_tokens(network.device), partial(work, group, past)):
+                yield [members[place] for place in batch], found
 
 
 def _subtract(output: Tensor, projected: Tensor, excess: Tensor) -> Tensor:

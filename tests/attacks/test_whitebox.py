@@ -37,6 +37,22 @@ def test_members_that_nearly_repeat_each_other_do_not_hide_each_other(world):
     assert audit.membership("update_trace").auc.value > 0.9
 
 
+def test_a_long_shared_opening_is_run_once_at_no_cost_to_the_trace(world, monkeypatch):
+    [opening] = tiny.texts(1, 9, 80)
+    members, holdout = ([f"{opening} {text}" for text in side[:100]] for side in (world.many, world.unseen))
+    module = get_peft_model(world.fresh(), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+    tiny.train(module, tiny.encode(members), epochs=3, rate=2e-4, loss_from=[82] * 100)
+    audit = world.leaky.audit(target=module, members=members, holdout=holdout)
+    audit.cohort()
+    lengths = []
+    module.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
+    shared = audit.membership("update_trace").auc.value
+    assert sum(lengths) < 200 * 50
+    monkeypatch.setattr("pandora_audit.models.updates._SHARED_TOKENS", None)
+    unshared = world.leaky.audit(target=module, members=members, holdout=holdout).membership("update_trace").auc.value
+    assert shared > max(0.62, unshared - 0.03)
+
+
 def test_merging_hides_nothing(world, light, tmp_path):
     merged = plain.load(world.base, world.light_lora.target).merge_and_unload()
     expected = light.membership("update_trace").auc.value
