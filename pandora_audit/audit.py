@@ -261,11 +261,18 @@ class Audit:
         name = digest(kind.__name__, question)
         if name not in self._results:
             cache = self.inputs.cache
+
+            def checked() -> S:
+                for model in (self.inputs.target, self.inputs.base):
+                    if model and model.is_live:
+                        model.check_unchanged()
+                return compute()
+
             if cache.folder is None:
-                self._results[name] = compute()
+                self._results[name] = checked()
             else:
                 stored = cache.remember(
-                    f"results/{self.inputs.key}/{name}", lambda: compute().model_dump_json().encode()
+                    f"results/{self.inputs.key}/{name}", lambda: checked().model_dump_json().encode()
                 )
                 self._results[name] = kind.model_validate_json(stored)
         return self._results[name]  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import plain
 from pandora_audit import InputError, cache
 from pandora_audit.models import scoring
 from tests import tiny
@@ -49,8 +50,6 @@ def test_new_weights_or_data_at_an_old_path_and_time_are_noticed(world, tmp_path
 
 
 def test_a_live_model_is_keyed_by_its_weights_and_switches(world, tmp_path):
-    from benchmarks import plain
-
     module = plain.load(world.base, world.leaky_lora.target)
     with module.disable_adapter():
         assert world.leaky.audit(target=module, cache=tmp_path).membership("loss").auc.value < 0.7
@@ -64,6 +63,15 @@ def test_a_checkpoint_overwritten_in_mid_audit_poisons_nothing(world, tmp_path):
     shutil.copyfile(Path(world.safe.target, "model.safetensors"), folder / "model.safetensors")
     with pytest.raises(InputError, match="changed during the audit"):
         audit.membership("loss")
+
+
+def test_a_live_model_trained_further_in_mid_audit_is_noticed(world, tmp_path):
+    module = world.fresh()
+    audit = world.leaky.audit(target=module, cache=tmp_path)
+    audit.membership("loss")
+    tiny.train(module, tiny.encode(world.few), epochs=1, rate=1e-3)
+    with pytest.raises(InputError, match="changed during the audit"):
+        audit.membership("flora")
 
 
 def test_an_interrupted_run_resumes(world, tmp_path, scored):

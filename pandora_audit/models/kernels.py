@@ -13,7 +13,6 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-
 BITS_PER_NAT = 1 / math.log(2)
 """On a CPU, `exp2` is several times faster than `exp`, and far faster where the result underflows."""
 

@@ -11,26 +11,32 @@ from pandora_audit.files import digest
 if TYPE_CHECKING:
     from pandora_audit.models.model import Model
 
+_QUICK_VALUES = 1000
 _ADAPTER_STATE = ("scaling", "active_adapters", "disable_adapters", "merged_adapters")
 
 
-def live_digest(module: Any) -> str:
-    """Covers the weights, and the switches by which peft changes a model's output without touching them."""
+def live_digest(module: Any, *, quick: bool = False) -> str:
+    """Covers the weights, and the switches by which peft changes a model's output without touching them.
+
+    `quick` reads a sample of each tensor, which is enough to notice further training.
+    """
     hasher = xxhash.xxh3_128()
     # Not `state_dict()`: on a CPU, bitsandbytes requantises there, which would change the model.
-    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+    buffers = [(name, buffer) for name, buffer in module.named_buffers() if "inv_freq" not in name]  # follows the input
+    for name, tensor in [*module.named_parameters(), *buffers]:
         if tensor.is_meta:
             raise InputError("The live model is partly offloaded, so its weights cannot be read. Give its folder.")
         hasher.update(name.encode())
         state = getattr(tensor, "quant_state", None)
         scales = [getattr(tensor, "SCB", None), getattr(state, "absmax", None), getattr(state, "offset", None)]
         for part in (part for part in (tensor.data, *scales) if isinstance(part, torch.Tensor)):
-            hasher.update(part.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            values = part.reshape(-1)[:: part.numel() // _QUICK_VALUES + 1 if quick else 1]
+            hasher.update(values.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
     switches = [
         [getattr(layer, key, None) for key in _ADAPTER_STATE] for layer in module.modules() if _is_adapted(layer)
     ]
     active = module.active_adapters if hasattr(module, "active_peft_config") else None
-    return digest(hasher.hexdigest(), module.config.to_dict(), switches, active)
+    return digest(hasher.hexdigest(), module.config.to_dict() | {"use_cache": None}, switches, active)
 
 
 def refuse_shared(target: "Model", base: "Model") -> None:

@@ -89,10 +89,19 @@ class Model:
             else:
                 from pandora_audit.models.live import live_digest
 
-                content = live_digest(self.source)
+                content, self._stamp = live_digest(self.source), live_digest(self.source, quick=True)
             beneath = self.base.digest(cache) if self.base and self.checkpoint and self.checkpoint.is_adapter else None
             self._digest = digest(content, beneath, self.dtype, self.quantization)
         return self._digest
+
+    def check_unchanged(self) -> None:
+        """Otherwise one model's scores would be kept under another's digest."""
+        if self._stamp is None or (self.is_live and self.quantization):  # bitsandbytes repacks weights as it runs
+            return
+        from pandora_audit.models.live import live_digest
+
+        if self._stamp != (self.checkpoint.stamp() if self.checkpoint else live_digest(self.source, quick=True)):
+            raise InputError(f"{self.name} changed during the audit. Start a new one once training has finished.")
 
     def tokenizer_digest(self, cache: Cache) -> str:
         if self._tokenizer is None and not self.is_live:
@@ -127,9 +136,9 @@ class Model:
                 for other in list(_loaded):
                     other.release()
             network = Network(self.source if self.is_live else loading.load(self), self.name)
-            for model in (self, self.base):
-                if model and model.checkpoint and model._stamp not in (None, model.checkpoint.stamp()):
-                    raise InputError(f"{model.name} changed during the audit. Run it again once training has finished.")
+            for model in filter(None, (self, self.base)):
+                if not model.is_live:
+                    model.check_unchanged()
             self._network = network
             _loaded.add(self)
         return self._network

@@ -18,8 +18,11 @@ from pandora_audit import (
     assert_leaks_less,
     assert_no_regression,
 )
+from pandora_audit.canaries.canaries import Canaries
 from pandora_audit.gates.baseline import Baseline, record_entry, write_baseline
 from pandora_audit.gates.verdict import decide
+from pandora_audit.records.recipe import Training
+from pandora_audit.reports.schema import Report
 from pandora_audit.results import Check
 from tests import tiny
 
@@ -131,10 +134,6 @@ def test_an_unhealthy_audit_gives_no_baseline(world):
 
 
 def test_stored_files_of_format_1_still_open():
-    from pandora_audit.canaries.canaries import Canaries
-    from pandora_audit.records.recipe import Training
-    from pandora_audit.reports.schema import Report
-
     stored = Path(__file__).parents[1] / "stored" / "format-1"
     for name, kind in [("baseline.json", Baseline), ("report.json", Report), ("pandora-recipe.json", Training)]:
         content = json.loads((stored / name).read_text())
