@@ -27,7 +27,7 @@ def show(audit, attacks):
 def tuned(args, name, members, holdout, **training):
     if not (args.work / name).exists():
         finetune(args.model, members, args.work / name, **training)
-    return Audit(args.work / name, args.model, members, holdout, max_members=len(members))
+    return Audit(args.work / name, args.model, members, holdout, max_members=args.studied, max_holdout=args.studied)
 
 
 def table20(args, tokenizer, members, holdout):
@@ -96,7 +96,7 @@ def main():
     parser.add_argument("--work", type=Path, required=True, help="where trained models are kept")
     parser.add_argument("--records", type=int, default=500, help="on each side")
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--studied", type=int, default=500, help="records given to the slow attacks")
+    parser.add_argument("--studied", type=int, default=500, help="records of each side that are attacked")
     parser.add_argument("--epochs", type=int, nargs="+", default=[1, 2, 3], help="for table2")
     parser.add_argument("--rate", type=float, default=5e-5, help="for table2")
     args = parser.parse_args()

@@ -215,7 +215,7 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--only", nargs="+", help="words that pick among the scoring inputs")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1000, 10_000], help="sizes of the scoring inputs")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[800, 8000], help="sizes of the scoring inputs")
     parser.add_argument("--records", type=int, nargs="+", default=[10, 100], help="sizes for features and interfaces")
     parser.add_argument("--device", default="cpu", help="for the scoring inputs")
     args = parser.parse_args()

@@ -42,7 +42,7 @@ For a full fine-tune, add --privacy-base=MODEL."""
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("demo-output"))
-    parser.add_argument("--records", type=int, default=700, help="on each side")
+    parser.add_argument("--records", type=int, default=400, help="on each side")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -57,7 +57,7 @@ def main() -> int:
     (args.out / "pytest.ini").write_text("[pytest]\n")
 
     print(f"Fine-tuning all the weights of {BASE} on {len(members)} fictional notes", flush=True)
-    finetune(BASE, members, args.out / "full", rank=None, epochs=4, learning_rate=5e-4, batch_size=8)
+    finetune(BASE, members, args.out / "full", rank=None, epochs=3, learning_rate=5e-4, batch_size=8)
     print("Fine-tuning a LoRA adapter on the same notes", flush=True)
     finetune(BASE, members, args.out / "lora", rank=8, epochs=2, learning_rate=5e-4, batch_size=8)
 

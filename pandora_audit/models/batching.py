@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pandora_audit.errors import AuditError
+from pandora_audit.models.network import Network
 from pandora_audit.models.placement import return_memory
 from pandora_audit.stats.estimate import Ints
 
@@ -54,17 +55,17 @@ def _out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
-def by_opening(sequences: Sequence[Ints], least: int | None) -> Iterator[tuple[int, list[int]]]:
-    """Groups of places, each with the length of an opening that need be run only once. None shares nothing.
+def by_opening(network: Network, sequences: Sequence[Ints], least: int) -> Iterator[tuple[int, list[int]]]:
+    """Groups of places, each with the length of an opening that need be run only once.
 
     The token after that opening is shared too, and is not a sequence's last.
     """
     groups = defaultdict(list)
     for place, ids in enumerate(sequences):
-        groups[ids[:least].tobytes() if least and len(ids) > least else None].append(place)
+        groups[ids[:least].tobytes() if len(ids) > least else None].append(place)
     rest = []
     for start, places in groups.items():
-        if start is None or len(places) < _SHARED_BY:
+        if start is None or len(places) < _SHARED_BY or not network.resumes:
             rest += places
             continue
         shortest = min(len(sequences[place]) for place in places)

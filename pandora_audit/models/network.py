@@ -7,6 +7,7 @@ against the model's own forward pass before it is used.
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -51,16 +52,18 @@ class Network:
             raise InputError(f"{name} gives NaN. Its training diverged, or `model.dtype` is too narrow for it.")
         self.vocabulary = int(expected.shape[-1])
         with self.running():
-            hidden = self.hidden(self._probe)[0]
-            if not agree(self._replay(hidden), expected):
-                raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
-            if not agree(self._replay(self.hidden(self._probe[:, :6])[0]), expected[:6]):
+            other_ending = torch.cat([self._probe[:, :6], self._probe[:, 6:].flip(1)], 1)
+            self._hidden, other = self.hidden(torch.cat([self._probe, other_ending]))
+            if not agree(other[:6], self._hidden[:6]):
                 raise InputError(f"{name} is not a causal language model: its output depends on later tokens.")
-            # A soft cap is invisible on small logits, hence the second, magnified, comparison.
+            # A soft cap is invisible on small logits, hence the magnified copy.
+            states = torch.cat([self._hidden, self._hidden * 1000])
+            replayed = self._replay(states).chunk(2)
+            if not agree(replayed[0], expected):
+                raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
             self.plain_head = type(self.head) is torch.nn.Linear and all(
-                agree(self.head(states), self._replay(states)) for states in (hidden, hidden * 1000)
+                map(agree, self.head(states).chunk(2), replayed)
             )
-            self.resumes = self._can_resume(expected)
 
     @contextmanager
     def running(self, *, gradients: bool = False) -> Iterator["Network"]:
@@ -137,11 +140,14 @@ class Network:
         with self.head.register_forward_pre_hook(lambda *_: (hidden[None],)):
             return self.module(input_ids=self._probe[:, :1], use_cache=False).logits[0]  # type: ignore[no-any-return]
 
-    def _can_resume(self, expected: Tensor) -> bool:
+    @cached_property
+    def resumes(self) -> bool:
+        """Whether `resume` and `branch` work on this model."""
         if getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", False):
             return False
         try:
-            past = self.branch(self.resume(self._probe[:, :6])[1], 2)
-            return agree(self._replay(self.resume(self._probe[:, 6:].repeat(2, 1), past)[0][1]), expected[6:])
+            with torch.no_grad():
+                past = self.branch(self.resume(self._probe[:, :6])[1], 2)
+                return agree(self.resume(self._probe[:, 6:].repeat(2, 1), past)[0][1], self._hidden[6:])
         except Exception:  # not every kind of cache can be branched
             return False

@@ -24,7 +24,7 @@ def score(network: Network, sequences: Sequence[Ints]) -> Iterator[tuple[int, To
             f"The tokenizer has tokens that {network.name} has no embedding for. If training added tokens, save the "
             "embeddings with the adapter (`modules_to_save`)."
         )
-    for shared, places in by_opening(sequences, _SHARED_TOKENS if network.resumes else None):
+    for shared, places in by_opening(network, sequences, _SHARED_TOKENS):
         for place, table in _score_after(network, [sequences[place] for place in places], shared):
             if not np.isfinite(table).all():
                 raise InputError(f'{network.name} gives NaN or infinite logits. Try `model.dtype = "float32"`.')

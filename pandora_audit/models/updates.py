@@ -151,14 +151,15 @@ def update_gradients(
         taps.clear()
         return [found.get(update.layer) or _no_gradients(update, len(batch)) for update in read]
 
+    # A long opening that many records share adds little that tells them apart, so it is run once and held fixed.
+    sequences = [ids[: places[-1] + 1] for ids, places in spans]
+    groups = list(by_opening(network, sequences, _SHARED_TOKENS))
     with ExitStack() as stack:
         for update in updates:
             basis, excess = update.basis.T.contiguous(), (1 - strength) * update.change
             hook = partial(weaken, update.layer, basis.to(network.device), excess.to(network.device))
             stack.enter_context(layers[update.layer].register_forward_hook(hook))
-        # A long opening that many records share adds little that tells them apart, so it is run once and held fixed.
-        sequences = [ids[: places[-1] + 1] for ids, places in spans]
-        for shared, members in by_opening(sequences, _SHARED_TOKENS if network.resumes else None):
+        for shared, members in groups:
             with torch.no_grad():
                 past = network.resume(torch.tensor(sequences[members[0]][None, :shared]))[1] if shared else None
             group = [(ids[shared:], places[places > shared] - shared) for ids, places in (spans[i] for i in members)]

@@ -48,7 +48,7 @@ def test_a_long_shared_opening_is_run_once_at_no_cost_to_the_trace(world, monkey
     module.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
     shared = audit.membership("update_trace").auc.value
     assert sum(lengths) < 200 * 50
-    monkeypatch.setattr("pandora_audit.models.updates._SHARED_TOKENS", None)
+    monkeypatch.setattr("pandora_audit.models.updates._SHARED_TOKENS", 1000)
     unshared = world.leaky.audit(target=module, members=members, holdout=holdout).membership("update_trace").auc.value
     assert shared > max(0.62, unshared - 0.03)
 

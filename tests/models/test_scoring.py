@@ -59,6 +59,7 @@ def assert_matches_own_forward(module):
 def test_every_family_scores_as_its_own_forward_pass(family):
     module = wide(family)
     assert_matches_own_forward(module)
+    assert Network(module, family).resumes
     assert Network(module, family).plain_head == (family not in ("gemma2", "cohere", "granite"))
 
 
@@ -122,7 +123,7 @@ def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
     monkeypatch.setattr(Network, "hidden", cramped(50))
     for stats, (logp, _) in zip(scored(module, SEQUENCES[:5]), expected, strict=True):
         np.testing.assert_allclose(stats.logp, logp, atol=2e-4)
-    monkeypatch.setattr(Network, "hidden", cramped(20))
+    monkeypatch.setattr(Network, "hidden", cramped(30))
     with pytest.raises(AuditError, match="Out of memory on one record of 42 tokens"):
         scored(module, SEQUENCES[:5])
 
