@@ -2,11 +2,12 @@
 
 Tokens that carried no loss only dilute an attack. Every plausible loss mask and cut-off comes out of the same forward
 pass, so the one that was evidently trained can be picked afterwards. A departure from TRL's default is taken only if
-it makes members stand out more, so a wrong pick can never make a model look safer than the default would.
+it makes members stand out more.
 """
 
 import numpy as np
 
+from pandora_audit.attacks.logprobs import ez_mia
 from pandora_audit.evidence import Evidence
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.tokens import Mask, View
@@ -74,10 +75,10 @@ def _gap(values: Floats, labels: Bools) -> float:
 
 
 def _separation(evidence: Evidence, labels: Bools) -> float:
-    """The AUC of the share of all movement that is upward, which is what the strongest attacks respond to."""
-    gains = evidence.gains()
+    """The AUC of `ez_mia`, which untrained tokens dilute most. With no base, that of `loss`."""
     if evidence.base is None:
-        scores = np.nan_to_num(_means(gains), nan=-1e9)
+        scores = np.nan_to_num(_means(evidence.gains()), nan=-1e9)
     else:
-        scores = np.array([gain.sum() / (np.abs(gain).sum() + 1e-9) for gain in gains])
+        pairs = zip(evidence.stats(evidence.target), evidence.stats(evidence.base), strict=True)
+        scores = np.array([ez_mia(target, base) if len(target) else 0.5 for target, base in pairs])
     return Roc.of(scores[labels], scores[~labels]).auc.value

@@ -22,12 +22,13 @@ def next_steps(gates: list[GateResult], targets: list[Findings]) -> list[str]:
     steps: dict[str, list[str]] = {}
     for target in targets:
         if any(gate.verdict == "fail" for gate in by_target[target.name]):
-            for step in _steps(target, by_target[target.name], passing):
+            for step in _steps(target, by_target[target.name], passing, any(each.lora_rank for each in targets)):
                 steps.setdefault(step, []).append(target.name)
-    return [f"{', '.join(names)}: {step}" for step, names in steps.items()]
+    look = ["See an exposed row on your own machine with `pandora-audit explain ROW`."] if steps else []
+    return [f"{', '.join(names)}: {step}" for step, names in steps.items()] + look
 
 
-def _steps(target: Findings, gates: list[GateResult], passing: list[str]) -> Iterator[str]:
+def _steps(target: Findings, gates: list[GateResult], passing: list[str], lora_tried: bool) -> Iterator[str]:
     members = target.members
     if any(not check.ok for check in target.health):
         yield "Mend the failed health checks first: they may distort every figure."
@@ -49,6 +50,5 @@ def _steps(target: Findings, gates: list[GateResult], passing: list[str]) -> Ite
         )
     if served_verdict(gates) == "fail" and (target.lora_rank or 0) > 8:
         yield f"Try a LoRA rank below {target.lora_rank}, and audit again."
-    elif served_verdict(gates) == "fail" and target.method == "full weights" and target.base:
+    elif served_verdict(gates) == "fail" and target.method == "full weights" and target.base and not lora_tried:
         yield "If this is a full fine-tune, try LoRA, which tends to leak less through a served model, and audit both."
-    yield "Look at an exposed row on your own machine with `pandora-audit explain ROW`."
