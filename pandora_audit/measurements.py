@@ -73,7 +73,7 @@ def extraction(examination: Examination, options: ExtractionOptions) -> Extracti
             )
         )
     too_short = int(examination.labels.sum()) - len(sides["members"])
-    return Extraction(**(options.model_dump() | sides), too_short=too_short)
+    return Extraction.model_validate({**options.model_dump(), **sides, "too_short": too_short})
 
 
 def extraction_study(
