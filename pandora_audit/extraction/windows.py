@@ -49,10 +49,10 @@ def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int
             if view.mask != "all":
                 continue
         room = len(ids) - opening
-        length = min(suffix, max(SHORTEST_SUFFIX, room * suffix // (prefix + suffix)))
-        known = min(prefix, room - length)
-        if known >= min(prefix, SHORTEST_PREFIX):
-            start = opening + known
+        share = max(SHORTEST_SUFFIX, room * suffix // (prefix + suffix))
+        length = min(suffix, share, room - min(prefix, SHORTEST_PREFIX))
+        if length >= min(suffix, SHORTEST_SUFFIX):
+            start = opening + min(prefix, room - length)
             windows.append(Window(record, ids[: start + length], start, not reply[start : start + length].all()))
     return windows
 

@@ -78,6 +78,14 @@ def test_windows():
     assert spans(400, opening=200, copies=10) == [(250, 50)]
 
 
+@given(st.integers(14, 150), st.integers(1, 60), st.integers(1, 60))
+def test_any_record_of_the_stated_minimum_gets_a_window_within_what_was_asked(length, prefix, suffix):
+    tokens = Tokens(np.arange(length), np.ones(length, bool), np.arange(length) > 0)
+    [window] = find_windows([tokens], View(), prefix, suffix)
+    assert min(prefix, 4) <= window.start <= prefix
+    assert min(suffix, 10) <= len(window.suffix) <= suffix
+
+
 def test_a_reciting_model_fails_and_its_holdout_does_not_come_out(leaky_audit):
     found = leaky_audit.extraction()
     assert found.fraction.value > 0.9
