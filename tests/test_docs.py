@@ -43,7 +43,7 @@ def test_policies_are_valid():
     assert [Policy.parse(tomllib.loads(block), "docs") for block in blocks("toml")]
 
 
-def test_python_runs(project, leaky_audit, monkeypatch, capsys):
+def test_python_runs(project, world, monkeypatch, capsys):
     monkeypatch.setattr("pandora_audit.attacks.registry.ATTACKS", dict(ATTACKS))
     monkeypatch.setattr(
         "pandora_audit.training.watch_training", watch := mock.create_autospec(lambda trainer, *, canaries: None)
@@ -57,8 +57,8 @@ def test_python_runs(project, leaky_audit, monkeypatch, capsys):
             capsys.readouterr()
         else:
             exec(
-                block.replace("records=50", "records=30, prefix_tokens=4"),
-                {"audit": leaky_audit, "trainer": mock.Mock()},
+                block.replace("records=50", "records=12, prefix_tokens=4, generations=3"),
+                {"audit": world.leaky.audit(target=world.safe.target), "trainer": mock.Mock()},
             )
     assert watch.called
 
