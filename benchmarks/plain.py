@@ -64,14 +64,17 @@ def gradient_norms(model, ids):
     """One backward pass for the input embeddings and one for the weights: (tensors + 2, 3) norms, the input's last."""
 
     def norms(values):
-        return [float(torch.linalg.vector_norm(values, order, dtype=torch.float64)) for order in (1, 2, np.inf)]
+        return [float(torch.linalg.vector_norm(values, order)) for order in (1, 2, np.inf)]
 
-    ids = torch.as_tensor(ids)[None]
+    def backward(**inputs):
+        torch.nn.functional.cross_entropy(model(**inputs).logits[0, :-1], ids[0, 1:]).backward()
+
+    ids = torch.as_tensor(ids)[None].to(model.device)
     model.requires_grad_(True)
     embeddings = model.get_input_embeddings()(ids).detach().requires_grad_()
-    model(inputs_embeds=embeddings, labels=ids).loss.backward()
+    backward(inputs_embeds=embeddings)
     model.zero_grad()
-    model(input_ids=ids, labels=ids).loss.backward()
+    backward(input_ids=ids)
     layers = np.array([norms(weight.grad) for weight in model.parameters()])
     model.zero_grad()
     whole = [layers[:, 0].sum(), np.linalg.norm(layers[:, 1]), layers[:, 2].max()]

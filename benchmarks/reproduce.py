@@ -58,7 +58,7 @@ def table2(args, tokenizer, members, holdout):
 
     study(0)
     for epoch in train(
-        model, sequences, epochs=max(args.epochs), learning_rate=args.rate, batch_size=1, adafactor=True
+        model, sequences, epochs=max(args.epochs), learning_rate=args.rate, batch_size=4, adafactor=True
     ):
         if epoch in args.epochs:
             study(epoch)

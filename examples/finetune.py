@@ -20,14 +20,14 @@ def train(
     batch_size: int = 16,
     adafactor: bool = False,
 ) -> Iterator[int]:
-    """Yields after each epoch. AdamW's rate decays linearly; Adafactor's stays constant."""
+    """Yields after each epoch. The rate decays linearly to zero, as in transformers' Trainer."""
     records = [torch.tensor(ids) for ids in sequences]
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     if adafactor:
         optimizer = Adafactor(weights, lr=learning_rate, scale_parameter=False, relative_step=False)
     else:
         optimizer = torch.optim.AdamW(weights, lr=learning_rate, fused=True)
-        schedule = get_linear_schedule_with_warmup(optimizer, 0, epochs * -(-len(records) // batch_size))
+    schedule = get_linear_schedule_with_warmup(optimizer, 0, epochs * -(-len(records) // batch_size))
     for epoch in range(1, epochs + 1):
         with accelerated(model.train()):  # only for speed on a CPU
             for batch in torch.randperm(len(records)).split(batch_size):
@@ -36,8 +36,7 @@ def train(
                 torch.nn.utils.clip_grad_norm_(weights, 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
-                if not adafactor:
-                    schedule.step()
+                schedule.step()
         yield epoch
 
 

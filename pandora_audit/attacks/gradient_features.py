@@ -83,15 +83,15 @@ class _Reducer:
         self._chunks = self._zeros(BALANCED_CHUNKS, 3)
         self._sketch = self._zeros(JL_PARTS, JL_SIZE)
 
-    def take(self, index: int, gradient: Tensor) -> None:
-        flat, start = gradient.reshape(-1), self._starts[index]
+    def take(self, index: int, within: int, gradient: Tensor) -> None:
+        flat, start = gradient.reshape(-1), self._starts[index] + within
         if self._extra == "jl":
             for part, offset, piece in self._pieces(flat, start, JL_PARTS):
                 self._sketch[part] += self._sketched(piece, offset).to(self._sketch)
         if self._extra == "balanced":
             for chunk, _, piece in self._pieces(flat, start, BALANCED_CHUNKS):
                 self._chunks[chunk] = joined(torch.stack([self._chunks[chunk], norms_of(piece).to(self._chunks)]))
-        self._layers[index] = norms_of(flat)
+        self._layers[index] = joined(torch.stack([self._layers[index], norms_of(flat).to(self._layers)]))
 
     def features(self) -> dict[str, Tensor]:
         extras = {"balanced": self._chunks, "jl": self._sketch}

@@ -17,11 +17,11 @@ from pandora_audit.stats.estimate import Floats
 def loss_rise(evidence: Evidence, *, copies: int, noise: float) -> Floats:
     rise = -np.array([stats.loss for stats in evidence.stats(evidence.target)])
     sequences = [ids[: places[-1] + 1] for ids, places in evidence.spans]
-    with evidence.target.network.running() as network:
-        for copy in tracked(range(copies), "Perturbed copies", evidence.progress):
-            with _perturbed(network, noise, seed=evidence.seed * copies + copy):
-                for place, stats in score(network, sequences):
-                    rise[place] += stats.at(evidence.places[place]).loss / copies
+    network = evidence.target.network
+    for copy in tracked(range(copies), "Perturbed copies", evidence.progress):
+        with _perturbed(network, noise, seed=evidence.seed * copies + copy), network.running():
+            for place, stats in score(network, sequences):
+                rise[place] += stats.at(evidence.places[place]).loss / copies
     return rise
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from pandora_audit.stats.estimate import Ints
 
 Span = tuple[Ints, Ints]
 """A sequence, and the places in it that carry loss."""
+
+Take = Callable[[int, int, Tensor], None]
+"""Gets a weight's place in `weights_of`, an offset into its numbers, and their gradient, which it may overwrite."""
+
+_PIECE_NUMBERS = {True: 1 << 19, False: 1 << 25}  # on a CPU, a piece stays in the processor's cache
 
 
 def forward_with_slope(network: Network, spans: Sequence[Span], past: Any = None) -> tuple[Tensor, Tensor]:
@@ -44,7 +50,7 @@ def _head_slope(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
     mass, expected = torch.zeros_like(top), torch.zeros(hidden.shape, device=weight.device)
     for words, logits in network.logit_tiles(hidden):
         previous, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-        weights, rescale = logits.sub_(top).clamp_(min=-60).mul_(BITS_PER_NAT).exp2_(), (previous - top).exp()
+        weights, rescale = _exp_(logits.sub_(top)), (previous - top).exp()
         mass = mass * rescale + weights.sum(1, keepdim=True)
         expected.mul_(rescale).add_(product(weights.to(weight.dtype), weight[words].T))
     return expected / mass - weight[targets]
@@ -68,31 +74,97 @@ def weights_of(network: Network) -> list[Tensor]:
     return [weight for weight in network.module.parameters() if weight.is_floating_point()]
 
 
-def weight_gradients(network: Network, span: Span, take: Callable[[int, Tensor], None]) -> Tensor:
-    """Hands `take` each tensor's gradient of the mean loss as soon as it exists, then drops it.
+def weight_gradients(network: Network, span: Span, take: Take) -> Tensor:
+    """Hands `take` the gradient of the mean loss piece by piece, as soon as each exists, and keeps none.
 
-    `take` gets the place in `weights_of` and may overwrite the gradient. Returns the gradient by the input embeddings.
+    Returns the gradient by the input embeddings.
     """
     sequence, places = span
+    weights, table = weights_of(network), network.module.get_input_embeddings()
+    # The gradients of the two vocabulary-by-width matrices are the largest by far, so they are never formed whole.
+    head = network.head.weight if network.tiled else None
+    sparse = head is not None and isinstance(table, torch.nn.Embedding)
+    late: dict[int, Tensor | None] = {index: None for index, weight in enumerate(weights) if weight is head}
+
+    def reduce(index: int, weight: Tensor) -> None:
+        gradient, weight.grad = weight.grad, None
+        assert gradient is not None
+        if gradient.is_sparse or index in late:
+            late[index] = gradient
+        else:
+            take(index, 0, gradient.float())
+
     with ExitStack() as stack:
-        for index, weight in enumerate(weights_of(network)):
-
-            def reduce(weight: Tensor, index: int = index) -> None:
-                assert weight.grad is not None
-                take(index, weight.grad.float())
-                weight.grad = None
-
+        if sparse:
+            stack.callback(setattr, table, "sparse", table.sparse)
+            table.sparse = True
+        for index, weight in enumerate(weights):
             stack.callback(setattr, weight, "grad", weight.grad)
             stack.callback(weight.requires_grad_, False)
             weight.grad = None
-            stack.enter_context(weight.requires_grad_().register_post_accumulate_grad_hook(reduce))
+            stack.enter_context(weight.requires_grad_().register_post_accumulate_grad_hook(partial(reduce, index)))
         with _Embeddings(network) as embeddings:
-            hidden = network.hidden(torch.tensor(sequence[None, : places[-1]]))[0]
+            states = network.hidden(torch.tensor(sequence[None, : places[-1]]))[0, places - 1]
         embeddings.output.retain_grad()
-        logits = network.logits(hidden[places - 1])
-        torch.nn.functional.cross_entropy(logits, torch.tensor(sequence[places], device=logits.device)).backward()
+        targets = torch.tensor(sequence[places], device=states.device)
+        if head is None:
+            logits = network.logits(states)
+            torch.nn.functional.cross_entropy(logits, targets.to(logits.device)).backward()
+        else:
+            errors = _backward_through_head(network, states, targets)
+    for index, lookups in late.items():
+        factors = (errors, states.detach()) if weights[index] is head else None
+        for offset, piece in _vocabulary_pieces(weights[index], factors, lookups):
+            take(index, offset, piece)
     assert embeddings.output.grad is not None
     return embeddings.output.grad.float()
+
+
+def _backward_through_head(network: Network, states: Tensor, targets: Tensor) -> Tensor:
+    """Leaves out the head's weight. Returns the (vocabulary, tokens) gradient by the logits, which gives it."""
+    weight, bias = network.head.weight, network.head.bias
+    with torch.no_grad():
+        errors = torch.empty(network.vocabulary, len(states), device=weight.device)
+        for words, logits in network.logit_tiles(states):
+            errors[words] = logits.T
+        _exp_(errors.sub_(errors.amax(0)))
+        errors.div_(errors.sum(0) * len(states))
+        errors[targets.to(errors.device), torch.arange(len(states))] -= 1 / len(states)
+        slope = torch.zeros(states.shape, device=weight.device)
+        for words in network.word_tiles:
+            slope += product(errors[words].T.to(weight.dtype), weight[words].T)
+    if bias is not None:
+        bias.backward(errors.sum(1).to(bias))
+    states.backward(slope.to(states))
+    return errors
+
+
+def _vocabulary_pieces(
+    weight: Tensor, factors: tuple[Tensor, Tensor] | None, lookups: Tensor | None
+) -> Iterator[tuple[int, Tensor]]:
+    """The gradient of a head, of an embedding table, or of one matrix that is both. Pieces of zeros are left out."""
+    width = weight.shape[1]
+    words, rows = torch.empty(0, dtype=torch.long, device=weight.device), weight.new_empty(0, width)
+    if lookups is not None:
+        lookups = (lookups if lookups.is_sparse else lookups.to_sparse(1)).coalesce()
+        words, rows = lookups.indices()[0], lookups.values()
+    size = max(1, _PIECE_NUMBERS[weight.is_cpu] // width)
+    starts = range(0, len(weight), size)
+    counts = torch.bincount(words // size, minlength=len(starts)).tolist()
+    across = factors and factors[1].to(factors[0]).T.contiguous()
+    for start, own, added in zip(starts, words.split(counts), rows.float().split(counts), strict=True):
+        if factors:
+            piece = product(factors[0][start : start + size], across)
+        elif len(own):
+            piece = added.new_zeros(min(size, len(weight) - start), width)
+        else:
+            continue
+        yield start * width, piece.index_add_(0, own - start, added)
+
+
+def _exp_(gaps: Tensor) -> Tensor:
+    """In place. The floor keeps out denormal numbers, which slow every product that they enter."""
+    return gaps.clamp_(min=-60).mul_(BITS_PER_NAT).exp2_()
 
 
 class _Embeddings:

@@ -16,6 +16,9 @@ from transformers.pytorch_utils import Conv1D
 BITS_PER_NAT = 1 / math.log(2)
 """On a CPU, `exp2` is several times faster than `exp`, and far faster where the result underflows."""
 
+_PACKED_BYTES = 1 << 30
+_USUAL_ROWS = 1024
+
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
@@ -42,35 +45,62 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0 and onednn_is_faster()
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class Packs:
+    """Copies of weights in the layout that oneDNN computes from. Without one, each product makes its own."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._copies: dict[object, tuple[Tensor, Tensor | None]] = {}
+
+    def of(self, weight: Tensor) -> Tensor:
+        """A copy is made on the second use. Holding the original keeps its address from passing to another weight."""
+        key = weight.data_ptr(), weight.shape, weight.stride()
+        if key not in self._copies:
+            if weight.nbytes <= self._room:
+                self._room -= weight.nbytes
+                self._copies[key] = weight.detach(), None
+            return weight
+        original, packed = self._copies[key]
+        if packed is None:
+            packed = torch.ops.mkldnn._reorder_linear_weight(original.contiguous(), _USUAL_ROWS)
+            self._copies[key] = original, packed
+        return packed
+
+
+_NO_PACKS = Packs(0)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, packs: Packs = _NO_PACKS) -> Tensor:
     """`x @ weight.T + bias`."""
     if not _suits_onednn(x, weight):
         return functional.linear(x, weight, bias)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
-        return _Product.apply(x, weight, bias)  # type: ignore[no-any-return, no-untyped-call]
-    return _onednn(x, weight, bias)
+        return _Product.apply(x, weight, bias, packs)  # type: ignore[no-any-return, no-untyped-call]
+    return _onednn(x, packs.of(weight), bias)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packs: Packs) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _onednn(x, weight, bias)
+        ctx.packs = packs
+        return _onednn(x, packs.of(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        by_x, by_weight, by_bias = ctx.needs_input_grad
+        by_x, by_weight, by_bias, _ = ctx.needs_input_grad
         rows = slope.flatten(0, -2)  # (tokens, out)
         weight_slope = None
         if by_weight:  # in the weight's own layout, or autograd copies it
             inputs = x.flatten(0, -2)
             weight_slope = _onednn(rows.T, inputs.T) if weight.is_contiguous() else _onednn(inputs.T, rows.T).T
-        return _onednn(slope, weight.T) if by_x else None, weight_slope, rows.sum(0) if by_bias else None
+        x_slope = _onednn(slope, ctx.packs.of(weight.T)) if by_x else None
+        return x_slope, weight_slope, rows.sum(0) if by_bias else None, None
 
 
-def _linear(layer: Any, x: Tensor) -> Tensor:
-    return product(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+def _linear(layer: Any, packs: Packs, x: Tensor) -> Tensor:
+    return product(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, packs)
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -82,14 +112,20 @@ def _gelu(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def accelerated(module: torch.nn.Module) -> Iterator[None]:
-    """The same mathematics through faster kernels. The module is left as it was found."""
-    changed = []
+def accelerated(module: torch.nn.Module, *, frozen: bool = False) -> Iterator[None]:
+    """The same mathematics through faster kernels. The module is left as it was found.
+
+    `frozen` promises that no weight is written to meanwhile.
+    """
+    # glibc gives freed memory back to the system, and faults it in again for the next batch, until it has seen a block
+    # this large come and go (see M_MMAP_THRESHOLD in mallopt(3)).
+    torch.empty(31 << 20, dtype=torch.uint8)
+    packs, changed = Packs(_PACKED_BYTES * frozen), []
     for layer in module.modules():
         if "forward" in vars(layer):  # someone else's hook, such as Accelerate's
             continue
         if type(layer) in (torch.nn.Linear, Conv1D):
-            layer.forward = partial(_linear, layer)
+            layer.forward = partial(_linear, layer, packs)
         elif type(layer) is NewGELUActivation:
             layer.forward = _gelu
         else:

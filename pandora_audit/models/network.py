@@ -68,7 +68,7 @@ class Network:
     @contextmanager
     def running(self, *, gradients: bool = False) -> Iterator["Network"]:
         """Everything below is called inside this. A live model is left as it was found."""
-        with self._evaluating(), accelerated(self.module), torch.set_grad_enabled(gradients):
+        with self._evaluating(), accelerated(self.module, frozen=True), torch.set_grad_enabled(gradients):
             yield self
 
     @contextmanager
@@ -111,12 +111,15 @@ class Network:
         """How many positions to give `logit_tiles` at a time."""
         return 2 * TILE_TOKENS if self.tiled else max(1, _REPLAY_LOGITS // self.vocabulary)
 
+    @property
+    def word_tiles(self) -> list[slice]:
+        width = _CPU_TILE_WORDS if self.device.type == "cpu" else _GPU_TILE_WORDS
+        return [slice(start, start + width) for start in range(0, self.vocabulary, width)]
+
     def logit_tiles(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The logits, a stretch of the vocabulary at a time. Each tile may be overwritten."""
-        width = _CPU_TILE_WORDS if hidden.is_cpu else _GPU_TILE_WORDS
         whole = None if self.tiled else self.logits(hidden).clamp(min=-1e9)
-        for start in range(0, self.vocabulary, width):
-            words = slice(start, start + width)
+        for words in self.word_tiles:
             if whole is not None:
                 yield words, whole[:, words]
             else:

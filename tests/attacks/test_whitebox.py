@@ -119,9 +119,19 @@ def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
     assert Roc.of(scores[:20], scores[20:]).auc.value > 0.95
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_gradient_norms_match_two_plain_passes(world, family):
-    module = tiny.model(family, initializer_range=0.1)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {}),  # one matrix is both embeddings and head
+        ("llama", {"pad_token_id": 1}),  # the padding row gets no gradient, although the BOS reads it
+        ("phi", {}),  # the head has a bias
+        ("gemma", {}),  # the embeddings are scaled
+        ("gemma2", {"final_logit_softcapping": 3.0}),
+    ],
+)
+def test_gradient_norms_match_two_plain_passes(world, monkeypatch, family, changes):
+    monkeypatch.setattr("pandora_audit.models.gradients._PIECE_NUMBERS", {True: 64 * 50})
+    module = tiny.model(family, initializer_range=0.1, **changes)
     audit = world.leaky.audit(
         target=(module, tiny.tokenizer()), base=None, members=world.few[:2], holdout=world.unseen[:1]
     )
@@ -135,6 +145,7 @@ def test_gradient_norms_match_two_plain_passes(world, family):
     chunks = weight_features(evidence, "balanced")["balanced"].reshape(3, 2000, 3)
     np.testing.assert_allclose(chunks[..., 0].sum(1), expected[:, -2, 0], rtol=1e-3)
     np.testing.assert_allclose(np.linalg.norm(feature_set(evidence, "jl"), axis=1), expected[:, -2, 1], rtol=0.25)
+    assert not module.get_input_embeddings().sparse
 
 
 @pytest.mark.parametrize("features", ["input", "layers", "balanced"])

@@ -78,6 +78,19 @@ def test_both_kernels_give_the_plain_scores_and_gradients(monkeypatch, family, o
     np.testing.assert_allclose(found[1], embeddings.grad[0, :-1], atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_packed_weights_never_outlive_a_change(monkeypatch):
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
+    module, ids = wide("gpt2"), torch.tensor(SEQUENCES[3][None])
+    network = Network(module, "gpt2")
+    for _ in range(2):
+        with network.running():
+            found = [network.hidden(ids) for _ in range(3)]
+        for hidden in found:
+            torch.testing.assert_close(hidden, module.transformer(ids)[0], atol=1e-4, rtol=1e-4)
+        module.transformer.h[0].mlp.c_fc.weight.data.neg_()
+
+
 def test_a_soft_cap_is_found_even_where_the_probe_barely_touches_it():
     assert not Network(tiny.model("gemma2", initializer_range=0.002), "gemma").plain_head
 
