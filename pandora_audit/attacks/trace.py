@@ -24,6 +24,7 @@ _A_WEIGHT = 0.3  # A is mostly its random start, so it says less than B
 _TWIN_SIMILARITY = 0.4
 _FEWEST_LAYERS = 8
 _MOST_FITTED = 2000
+_BLOCK_RECORDS = 128  # worked on at a time, so that no second copy of a slab is made
 
 
 class Slabs:
@@ -62,13 +63,17 @@ class Slabs:
         self._written = rows.stop
 
     def read(self, places: Ints) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each slab's (places, rank, rows) gradients and its (rank, rows) change."""
-        rows = self._rows[places]
+        """Each slab's (places, rank, rows) gradients, which the next overwrites, and its (rank, rows) change."""
+        rows, largest = self._rows[places], max(change.numel() for change in self.changes)
+        stored, widened = torch.empty(len(self._rows) * largest, dtype=torch.half), torch.empty(len(rows) * largest)
         for index, change in enumerate(self.changes):
-            stored = torch.empty(len(self._rows), *change.shape, dtype=torch.half)
+            slab = stored[: len(self._rows) * change.numel()].view(-1, *change.shape)
             self._file.seek(self._starts[index])
-            self._file.readinto(stored.numpy().data)
-            yield stored.index_select(0, rows).float().mul_(self._scales[index, rows, None, None]), change
+            self._file.readinto(slab.numpy().data)
+            gradients = widened[: len(rows) * change.numel()].view(-1, *change.shape)
+            for block, own in zip(gradients.split(_BLOCK_RECORDS), rows.split(_BLOCK_RECORDS), strict=True):
+                block.copy_(slab[own]).mul_(self._scales[index, own, None, None])
+            yield gradients, change
 
 
 def _slabs_of(layer: Tensor) -> Sequence[Tensor]:
@@ -123,9 +128,10 @@ def trace_scores(slabs: Slabs, others: Ints, labels: Bools, test: Ints) -> Float
         whitened, direction = _whiten(gradients, change, fitted)
         lengths = torch.linalg.vector_norm(whitened, dim=1)
         size = lengths[:fitted].square().mean().clamp(min=1e-20)  # every slab gets the same say
-        kernel += product(whitened, whitened[:fitted]) / size
+        _add_inner_products(kernel, whitened, 1 / float(size))
         match -= whitened @ direction / size.sqrt()  # training moves the weights against the gradient
         energy += lengths.square() / size
+    kernel[:fitted] = _mirrored(kernel[:fitted])
     lengths = energy.double().sqrt().clamp(min=1e-12)
     similarity, match = kernel / lengths[:, None] / lengths[:fitted], match / lengths
     inverse = torch.linalg.inv(similarity[:fitted] + _KERNEL_RIDGE * torch.eye(fitted))
@@ -145,18 +151,37 @@ def trace_scores(slabs: Slabs, others: Ints, labels: Bools, test: Ints) -> Float
 def _whiten(gradients: Tensor, change: Tensor, fitted: int) -> tuple[Tensor, Tensor]:
     """Flat gradients, whitened on both sides by the first `fitted` records, and the direction to match them with."""
     gradients.sub_(gradients[:fitted].mean(0))
-    rows = gradients[:fitted].flatten(0, 1).T
-    outputs = _ridged(product(rows, rows), _OUTPUT_RIDGE)
+    outputs = torch.zeros(change.shape[1], change.shape[1])
+    for block in gradients[:fitted].split(_BLOCK_RECORDS):
+        _add_inner_products(outputs, block.flatten(0, 1).T.contiguous(), 1.0)
+    outputs = _ridged(_mirrored(outputs), _OUTPUT_RIDGE)
     # Only inner products follow, so a triangular root will do on this side.
     root = torch.linalg.solve_triangular(torch.linalg.cholesky(outputs), torch.eye(len(outputs)), upper=False)
-    gradients = product(gradients, root)
+    root = root.contiguous()
+    for block in gradients.split(_BLOCK_RECORDS):
+        block.copy_(product(block, root))
     sizes, axes = torch.linalg.eigh(_ridged((gradients[:fitted] @ gradients[:fitted].mT).sum(0), _INPUT_RIDGE))
     # The update is M times the summed gradient, where M is symmetric, positive and unknown: it holds the adapter's A
     # and the optimiser's scaling. The nearest matrix with orthonormal rows is free of M, and it also tames the few
     # strong directions that all records share.
     left, strengths, right = torch.linalg.svd((axes * sizes.sqrt()).T @ change @ root.T, full_matrices=False)
     direction = (left * (strengths > 0)) @ right / len(change) ** 0.5
-    return ((axes * sizes.rsqrt()).T @ gradients).flatten(1), direction.flatten()
+    for block in gradients.split(_BLOCK_RECORDS):
+        block.copy_((axes * sizes.rsqrt()).T @ block)
+    return gradients.flatten(1), direction.flatten()
+
+
+def _add_inner_products(total: Tensor, rows: Tensor, scale: float) -> None:
+    """Of every row with the first few, as many as `total` has columns. Most of the upper triangle is left out."""
+    columns = total.shape[1]
+    step = -(-columns // 4)
+    for start in range(0, len(rows), step):
+        end = min(start + step, columns)
+        total[start : start + step, :end].add_(product(rows[start : start + step], rows[:end]), alpha=scale)
+
+
+def _mirrored(lower: Tensor) -> Tensor:
+    return lower.tril() + lower.tril(-1).T
 
 
 def _ridged(moments: Tensor, ridge: float) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -17,6 +18,7 @@ BITS_PER_NAT = 1 / math.log(2)
 """On a CPU, `exp2` is several times faster than `exp`, and far faster where the result underflows."""
 
 _PACKED_BYTES = 1 << 30
+_USES_TO_REPAY = 3
 _USUAL_ROWS = 1024
 
 
@@ -50,21 +52,18 @@ class Packs:
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self._copies: dict[object, tuple[Tensor, Tensor | None]] = {}
+        self._uses: Counter[object] = Counter()
+        self._copies: dict[object, tuple[Tensor, Tensor]] = {}
 
     def of(self, weight: Tensor) -> Tensor:
-        """A copy is made on the second use. Holding the original keeps its address from passing to another weight."""
         key = weight.data_ptr(), weight.shape, weight.stride()
-        if key not in self._copies:
-            if weight.nbytes <= self._room:
+        if key not in self._copies and weight.nbytes <= self._room:
+            self._uses[key] += 1
+            if self._uses[key] >= _USES_TO_REPAY:
                 self._room -= weight.nbytes
-                self._copies[key] = weight.detach(), None
-            return weight
-        original, packed = self._copies[key]
-        if packed is None:
-            packed = torch.ops.mkldnn._reorder_linear_weight(original.contiguous(), _USUAL_ROWS)
-            self._copies[key] = original, packed
-        return packed
+                original = weight.detach()  # held, so that its address cannot pass to another weight
+                self._copies[key] = original, torch.ops.mkldnn._reorder_linear_weight(original.contiguous(), _USUAL_ROWS)
+        return self._copies[key][1] if key in self._copies else weight
 
 
 _NO_PACKS = Packs(0)

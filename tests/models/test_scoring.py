@@ -85,7 +85,7 @@ def test_packed_weights_never_outlive_a_change(monkeypatch):
     network = Network(module, "gpt2")
     for _ in range(2):
         with network.running():
-            found = [network.hidden(ids) for _ in range(3)]
+            found = [network.hidden(ids) for _ in range(4)]
         for hidden in found:
             torch.testing.assert_close(hidden, module.transformer(ids)[0], atol=1e-4, rtol=1e-4)
         module.transformer.h[0].mlp.c_fc.weight.data.neg_()
