@@ -3,12 +3,13 @@
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import plain
-from benchmarks.measuring import figures, header, measure, quieten, row
+from benchmarks.measuring import attack_and_options, figures, header, measure, quieten, row
 from pandora_audit import Audit, Records
 from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.stats.folds import cross_fit
@@ -18,7 +19,7 @@ from pandora_audit.stats.roc import Roc
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="+", type=Path)
-    parser.add_argument("--attacks", nargs="+", default=["strongest"])
+    parser.add_argument("--attacks", nargs="+", default=["strongest"], help='such as nn, or "nn features=jl"')
     parser.add_argument("--records", type=int, default=2000, help="at most, on each side")
     parser.add_argument("--merged", action="store_true", help="audit the adapter merged into its base")
     parser.add_argument("--halves", type=int, metavar="SEEDS", help="the mean AUC on random halves of the holdout")
@@ -47,7 +48,8 @@ def strength(name, audit, attacks):
     cohort = audit.cohort()
     header(f"{name}: {len(cohort.members.names)} + {len(cohort.holdout.names)}", "AUC", "TPR at 1% FPR")
     for attack in attacks:
-        found = measure(lambda attack=attack: audit.membership(attack))
+        name, options = attack_and_options(attack)
+        found = measure(partial(audit.membership, name, **options))
         for each in found.result.attacks.values():
             row(each.attack, *figures(each))
         row(f"({attack} took {found.seconds:.0f} s and {found.gigabytes:.1f} GB)", "", "")
@@ -57,13 +59,15 @@ def strength(name, audit, attacks):
 def halves(name, audit, args):
     header(name, "mean AUC", "standard deviation")
     evidence, groups = audit.examination.evidence, audit.examination.groups
-    for attack in (ATTACKS[each] for each in args.attacks):
-        outcome, aucs = attack.run(evidence, **attack.options({})), []
+    for words in args.attacks:
+        name, options = attack_and_options(words)
+        attack = ATTACKS[name]
+        outcome, aucs = attack.run(evidence, **attack.options(options)), []
         for seed in range(args.halves):
             labels = np.random.default_rng(seed).permutation(len(groups)) % 2 == 0
             scores = cross_fit(outcome, labels, groups, seed=seed) if attack.learns else outcome
             aucs.append(Roc.of(scores[labels], scores[~labels]).auc.value)
-        row(attack.name, f"{np.mean(aucs):.3f}", f"{np.std(aucs):.3f}")
+        row(words, f"{np.mean(aucs):.3f}", f"{np.std(aucs):.3f}")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,12 @@ def header(*cells):
     row(*["---"] * len(cells))
 
 
+def attack_and_options(words):
+    """From words such as "logreg features=jl"."""
+    name, *options = words.split()
+    return name, dict(option.split("=") for option in options)
+
+
 def figures(result):
     """An attack's AUC and TPR at 1% FPR, with their bounds."""
     from pandora_audit.gates.wording import bounded

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import plain
 from benchmarks.corpus import two_sides
-from benchmarks.measuring import figures, header, quieten, row
+from benchmarks.measuring import attack_and_options, figures, header, quieten, row
 from examples.finetune import finetune, train
 from pandora_audit import Audit, NotMeasurableError
 from pandora_audit.gates.wording import bounded, percent
@@ -18,7 +18,8 @@ def show(audit, attacks):
     header(audit.name, "AUC", "TPR at 1% FPR")
     for attack in attacks:
         try:
-            row(attack, *figures(audit.membership(attack)))
+            name, options = attack_and_options(attack)
+            row(attack, *figures(audit.membership(name, **options)))
         except NotMeasurableError as error:
             row(attack, "not measured", error)
     print(*(check.detail for check in audit.health() if check.name == "blind" or not check.ok), sep="\n")
@@ -84,7 +85,8 @@ def pretraining(args, tokenizer, members, holdout):
             part.save_pretrained(args.work / "pretrained")
     sizes = {"max_members": args.studied, "max_holdout": args.studied}
     audit = Audit(args.work / "pretrained", None, members, holdout, pretrained=True, **sizes)
-    show(audit, ["loss", "zlib", "min_k", "min_k_plus_plus", "grad_norm", "mope", "logreg", "nn", "model_stealing"])
+    learned = ["logreg", "nn", "model_stealing", "model_stealing projection=whole"]
+    show(audit, ["loss", "zlib", "min_k", "min_k_plus_plus", "grad_norm", "mope", *learned])
 
 
 def main():

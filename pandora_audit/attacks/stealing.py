@@ -25,22 +25,32 @@ _QUERY_LENGTH = 16
 _MOST_QUERIES = 16_384
 _CLEAR_GAP = 5
 _TILE_WORDS = 512
+_MOST_NUMBERS = 500_000_000  # 2 GB, of which a fit makes a few copies
 
 
-def stolen_features(evidence: Evidence) -> Floats:
+def stolen_features(evidence: Evidence, *, whole: bool) -> Floats:
     with evidence.target.network.running() as network:
 
         def oracle(ids: Ints) -> Tensor:
             return network.logits(network.hidden(torch.tensor(ids[None]))[0])
 
         basis = steal_head(oracle, np.random.default_rng(evidence.seed))
+        records, hidden = len(evidence.spans), basis.shape[1]
+        if whole and records * JL_SIZE * hidden > _MOST_NUMBERS:
+            raise NotMeasurableError(
+                f"The whole projection has {JL_SIZE * hidden:,} numbers a record, so it can be kept for at most "
+                f"{_MOST_NUMBERS // (JL_SIZE * hidden):,} records, and there are {records:,}. Lower `max_members` and "
+                '`max_holdout`, or use `projection = "lengths"`.'
+            )
         generator = torch.Generator().manual_seed(evidence.seed)
         projection = torch.randn(JL_SIZE, len(basis), generator=generator).to(basis) / JL_SIZE**0.5
-        rows = [
-            gradient_features(*gradient_factors(oracle, basis, ids, places), projection).cpu()
-            for ids, places in tracked(evidence.spans, "Stolen gradients", evidence.progress)
-        ]
-    return logarithms(torch.stack(rows).double().numpy())
+        rows = []
+        for ids, places in tracked(evidence.spans, "Stolen gradients", evidence.progress):
+            norms, projected = reduced_gradient(*gradient_factors(oracle, basis, ids, places), projection)
+            lengths = [] if whole else [projected.norm(dim=1), projected.norm(dim=0)]
+            row = logarithms(torch.cat([norms, *lengths]).cpu().numpy())
+            rows.append(np.append(row, projected.cpu().numpy()) if whole else row)
+    return np.stack(rows)
 
 
 def steal_head(oracle: Oracle, rng: np.random.Generator) -> Tensor:
@@ -77,11 +87,10 @@ def gradient_factors(oracle: Oracle, basis: Tensor, ids: Ints, places: Ints) -> 
     return errors.masked_fill_(errors.abs() < 1e-20, 0), product(logits, basis.T) / len(places)
 
 
-def gradient_features(errors: Tensor, states: Tensor, projection: Tensor) -> Tensor:
-    """The gradient's three norms, and the length of each row and column of its projection to 512 rows."""
+def reduced_gradient(errors: Tensor, states: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient's three norms, and its projection to (512, hidden)."""
     norms = joined(torch.stack([norms_of(tile) for tile in _tiles(errors, states)]))
-    projected = product(errors, projection).T @ states
-    return torch.cat([norms, projected.norm(dim=1), projected.norm(dim=0)])
+    return norms, product(errors, projection).T @ states
 
 
 def _tiles(errors: Tensor, states: Tensor) -> Iterator[Tensor]:

@@ -71,10 +71,19 @@ def mope(evidence: Evidence, *, copies: Count = 10, noise: Annotated[float, Fiel
 
 
 @joint_attack("model_stealing", access="logits")
-def model_stealing(evidence: Evidence, *, classifier: Literal["logreg", "nn"] = "logreg") -> Learner:
-    """A classifier on the head's gradient, recovered from logits alone (Wang et al. 2024, section 3.2)."""
+def model_stealing(
+    evidence: Evidence,
+    *,
+    classifier: Literal["logreg", "nn"] = "logreg",
+    projection: Literal["lengths", "whole"] = "lengths",
+) -> Learner:
+    """A classifier on the head's gradient, recovered from logits alone (Wang et al. 2024, section 3.2).
+
+    It sees the gradient's norms, and its projection to 512 rows: `whole` as in the paper, or the `lengths` of the rows
+    and columns, which take far fewer known records to learn from.
+    """
     from pandora_audit.attacks.classifiers import logistic_learner, network_learner
     from pandora_audit.attacks.stealing import stolen_features
 
-    features = evidence.keep("stolen", lambda: stolen_features(evidence))
+    features = evidence.keep(("stolen", projection), lambda: stolen_features(evidence, whole=projection == "whole"))
     return logistic_learner(features) if classifier == "logreg" else network_learner(features, seed=evidence.seed)

@@ -174,8 +174,19 @@ def test_the_hidden_size_is_stolen_from_logits_and_lemma_1_holds(width):
     expected = module.lm_head.weight.grad @ (basis.T @ module.lm_head.weight.detach()).T
     errors, states = stealing.gradient_factors(oracle, basis, ids, np.arange(1, len(ids)))
     np.testing.assert_allclose(errors.T @ states, expected, atol=1e-4)
-    norms = stealing.gradient_features(errors, states, torch.ones(1, tiny.VOCABULARY))[:3]
+    projection = torch.randn(4, tiny.VOCABULARY)
+    norms, projected = stealing.reduced_gradient(errors, states, projection)
+    np.testing.assert_allclose(projected, projection @ expected, atol=1e-3)
     np.testing.assert_allclose(norms, [expected.abs().sum(), expected.norm(), expected.abs().max()], rtol=1e-3)
+
+
+def test_the_whole_projection_finds_a_leak_and_none_in_a_random_split_and_has_a_limit(world, leaky_audit, monkeypatch):
+    halves = world.leaky.audit(members=world.unseen[:100], holdout=world.unseen[100:200])
+    assert leaky_audit.membership("model_stealing", projection="whole").auc.value > 0.8
+    assert halves.membership("model_stealing", projection="whole").auc.value == pytest.approx(0.5, abs=0.12)
+    monkeypatch.setattr(stealing, "_MOST_NUMBERS", 512 * 64 * 100)
+    with pytest.raises(NotMeasurableError, match="at most 100 records, and there are 120"):
+        world.leaky.audit().membership("model_stealing", projection="whole")
 
 
 def test_a_soft_capped_head_cannot_be_stolen_and_says_so():
