@@ -1,9 +1,13 @@
-"""Under `torchrun` or `accelerate launch`, each rank scores its share of the records into the shared cache."""
+"""Under `torchrun` or `accelerate launch`, the ranks share the scoring pass and the gradients of `update_trace`."""
 
 import datetime
-import os
+from collections.abc import Callable
 
-from pandora_audit.errors import AuditError, InputError
+from torch import distributed
+
+from pandora_audit.errors import InputError
+from pandora_audit.examination import Examination
+from pandora_audit.models.crew import Crew, every_rank_alive
 from pandora_audit.records.tokens import View
 from pandora_audit.release import Release
 from pandora_audit.secrecy import guarded
@@ -11,32 +15,33 @@ from pandora_audit.secrecy import guarded
 _LONGEST_WAIT = datetime.timedelta(hours=12)
 
 
-def world() -> tuple[int, int]:
-    """This process's rank, and the number of processes."""
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
 @guarded
-def score_share(release: Release) -> None:
-    """Returns once every rank has done its share. If one dies this raises, so that no verdict follows."""
-    from torch import distributed
-
+def run_together(release: Release, conclude: Callable[[], int]) -> int:
+    """Rank 0 calls `conclude` for the exit status. If a rank dies with work unfinished, there is no verdict."""
     if release.cache is False:
         raise InputError("Several processes share their work through the cache, so it cannot be turned off.")
-    rank, size = world()
-    distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)  # only for the barrier: results go through files
+    distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
     try:
-        for name in release.names:
-            examination = release.audit(name).examination
-            tokens = sorted((entry.tokens for entry in examination.candidates), key=lambda each: len(each.ids))
-            evidence = examination.evidence_on(tokens[rank::size], View())
-            for model in filter(None, (evidence.target, evidence.base)):
-                evidence.score(model, evidence.sequences(model))
-        try:
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        examinations = [release.audit(name).examination for name in release.names]
+        crew = Crew({each.inputs.target.name: each.inputs.target for each in examinations})
+        for examination in examinations:
+            examination.crew = crew
+            _score_share(examination, slice(rank, None, size))
+        with every_rank_alive():
             distributed.barrier()
-        except RuntimeError:
-            raise AuditError(
-                "Another rank stopped, so there is no verdict. Run again: what was scored is kept."
-            ) from None
+        if rank:
+            crew.serve()
+            return 0
+        status = conclude()
+        crew.dismiss()
+        return status
     finally:
         distributed.destroy_process_group()
+
+
+def _score_share(examination: Examination, share: slice) -> None:
+    tokens = sorted((entry.tokens for entry in examination.candidates), key=lambda each: len(each.ids))
+    evidence = examination.evidence_on(tokens[share], View())
+    for model in filter(None, (evidence.target, evidence.base)):
+        evidence.score(model)

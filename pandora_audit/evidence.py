@@ -9,12 +9,13 @@ import numpy as np
 
 from pandora_audit.cache import Cache
 from pandora_audit.models.model import Model
-from pandora_audit.models.token_stats import TokenStats, sequence_key
+from pandora_audit.models.token_stats import StatsStore, TokenStats, sequence_key
 from pandora_audit.progress import Progress
 from pandora_audit.records.tokens import Tokens, View
 from pandora_audit.stats.estimate import Ints
 
 if TYPE_CHECKING:
+    from pandora_audit.models.crew import Crew
     from pandora_audit.models.gradients import Span
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Evidence:
     cache: Cache
     progress: Progress
     seed: int
+    crew: "Crew | None" = None
     _kept: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def about(self, tokens: Sequence[Tokens], view: View | None = None) -> "Evidence":
@@ -67,16 +69,10 @@ class Evidence:
         """Of every token but the first."""
 
         def compute() -> list[TokenStats]:
-            store = model.stats(self.cache)
-            sequences = self.sequences(model)
-            with store.lock():
-                self.score(model, sequences)
-            return [store.known[sequence_key(ids)] for ids in sequences]
+            with model.stats(self.cache).lock():
+                return self.score(model)
 
         return self.keep(model, compute)
-
-    def sequences(self, model: Model) -> list[Ints]:
-        return [self.readable(tokens.sequence, model) for tokens in self.tokens]
 
     def readable(self, ids: Ints, model: Model) -> Ints:
         """A token that only the target has stands as the EOS token for another model. It is not scored."""
@@ -90,21 +86,25 @@ class Evidence:
         eos = self.target.tokenizer.eos_token_id
         return np.where(np.isin(ids, foreign), 0 if eos is None or eos in foreign else eos, ids)
 
-    def score(self, model: Model, sequences: Sequence[Ints]) -> None:
-        """Adds to the model's store the sequences that it lacks."""
-        from pandora_audit.models.scoring import score
-
+    def score(self, model: Model) -> list[TokenStats]:
+        """As `whole`, without waiting for other processes that score this model: ranks have different records."""
         store = model.stats(self.cache)
         store.refresh()
-        missing = {key: ids for ids in sequences if (key := sequence_key(ids)) not in store.known}
-        if not missing:
-            return
-        keys, task = list(missing), f"Scoring {model.name}"
-        done, total = 0, sum(map(len, missing.values()))
+        sequences = [self.readable(tokens.sequence, model) for tokens in self.tokens]
+        keys = [sequence_key(ids) for ids in sequences]
+        if missing := {key: ids for key, ids in zip(keys, sequences, strict=True) if key not in store.known}:
+            self._score_into(store, model, missing)
+        return [store.known[key] for key in keys]
+
+    def _score_into(self, store: StatsStore, model: Model, sequences: dict[bytes, Ints]) -> None:
+        from pandora_audit.models.scoring import score
+
+        keys, task = list(sequences), f"Scoring {model.name}"
+        done, total = 0, sum(map(len, sequences.values()))
         self.progress(task, done, total)
         try:
             with model.network.running() as network:
-                for place, stats in score(network, list(missing.values())):
+                for place, stats in score(network, list(sequences.values())):
                     store.add(keys[place], stats)
                     done += len(stats) + 1
                     self.progress(task, done, total)

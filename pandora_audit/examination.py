@@ -18,6 +18,7 @@ from pandora_audit.files import digest
 from pandora_audit.inference import infer_view
 from pandora_audit.inputs import Inputs
 from pandora_audit.models import placement
+from pandora_audit.models.crew import Crew
 from pandora_audit.models.tokenizer import context_length, foreign_ids
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.record import Record
@@ -43,10 +44,16 @@ class Entry:
     repeats: int
     member: bool
 
+    @cached_property
+    def group(self) -> str:
+        """A record with no group is a group of its own."""
+        return digest(self.record.text) if self.record.group is None else str(self.record.group)
+
 
 class Examination:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
+        self.crew: Crew | None = None
 
     @cached_property
     def sample(self) -> Sample:
@@ -94,8 +101,8 @@ class Examination:
         return min(encoders, key=loss) if len(encoders) > 1 else self._first_encoder
 
     def evidence_on(self, tokens: Sequence[Tokens], view: View) -> Evidence:
-        inputs = self.inputs
-        return Evidence(inputs.target, inputs.base, tokens, view, inputs.cache, inputs.progress, inputs.options.seed)
+        inputs, seed = self.inputs, self.inputs.options.seed
+        return Evidence(inputs.target, inputs.base, tokens, view, inputs.cache, inputs.progress, seed, self.crew)
 
     def entries_of(self, drawn: Drawn, encoder: Encoder, *, member: bool = True) -> list[Entry]:
         """The records that have any token to score."""
@@ -256,6 +263,5 @@ def _labels(entries: list[Entry]) -> Bools:
 
 
 def group_numbers(entries: list[Entry]) -> Ints:
-    """A record with no group is a group of its own. Numbers follow content, so row order changes no fold."""
-    names = [digest(entry.record.text) if entry.record.group is None else str(entry.record.group) for entry in entries]
-    return np.unique(names, return_inverse=True)[1]
+    """Numbers follow content, so row order changes no fold."""
+    return np.unique([entry.group for entry in entries], return_inverse=True)[1]

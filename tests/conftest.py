@@ -8,9 +8,11 @@ import pytest
 import torch
 from hypothesis import settings
 from peft import LoraConfig, get_peft_model
+from safetensors.numpy import load
 
 from benchmarks import plain
 from pandora_audit import Audit
+from pandora_audit.cache import Cache
 from tests import tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -100,6 +102,20 @@ def leaky_audit(world):
 @pytest.fixture(scope="session")
 def shared_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("PANDORA_AUDIT_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return tmp_path
+
+
+def records_scored(folder):
+    """Per model, counting a record again each time that it was scored."""
+    cache = Cache(folder)
+    sections = [f"{path.parent.name}/{path.name}" for path in Path(folder).glob("stats-*/*")]
+    return sorted(sum(len(load(cache.read(key))["keys"]) for key in cache.keys(section)) for section in sections)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import itertools
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -88,11 +89,13 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
             "No linear layer of the target differs from the base's, as under prompt tuning, so there is no update to "
             'trace. If the weights stay private, set `access = "logits"`; if not, gate on `logreg` as well.'
         )
-    read = _last_layers(updates, depth, coordinates)
-    sides = [Slabs([update.sides[side] for update in read], len(evidence.tokens)) for side in (0, 1)]
+    last = _layers_read(updates, depth, coordinates)
+    sides = [Slabs([update.sides[side] for update in updates[-last:]], len(evidence.tokens)) for side in (0, 1)]
+    gather = evidence.crew.update_gradients if evidence.crew else update_gradients
     done = 0
-    with evidence.target.network.running(gradients=True) as network:
-        for places, gradients in update_gradients(network, updates, read, evidence.spans, strength=strength):
+    # The generator holds hooks on the model, which must come off at once if anything here fails.
+    with closing(gather(evidence.target, updates, last, evidence.spans, strength=strength)) as batches:
+        for places, gradients in batches:
             for side, slabs in enumerate(sides):
                 slabs.add(places, [pair[side] for pair in gradients])
             done += len(places)
@@ -110,12 +113,12 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
     return learner
 
 
-def _last_layers(updates: list[Update], depth: float, coordinates: int) -> list[Update]:
+def _layers_read(updates: list[Update], depth: float, coordinates: int) -> int:
     """The trace is clearest near the output, and the backward pass can stop at the earliest layer that is read."""
     affordable = (
         np.cumsum([update.change.numel() + update.basis.numel() for update in reversed(updates)]) <= coordinates
     )
-    return updates[-max(1, min(int(affordable.sum()), max(_FEWEST_LAYERS, round(depth * len(updates))))) :]
+    return max(1, min(int(affordable.sum()), max(_FEWEST_LAYERS, round(depth * len(updates)))))
 
 
 @torch.no_grad()

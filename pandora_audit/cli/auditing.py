@@ -1,5 +1,6 @@
 """`run` and `compare`."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -29,22 +30,22 @@ def run(
     """Run the gates, as `pytest --privacy-audit` does.
 
     With no policy, the default gates run: the strongest attack's AUC below 0.65, its true-positive rate below 5% at
-    1% false positives, and under 1% of records extractable. Under torchrun, the ranks share the scoring.
+    1% false positives, and under 1% of records extractable. Under torchrun, the ranks share the work.
 
     \b
     pandora-audit run --target out/lora --members train.jsonl --holdout validation.jsonl
     """
-    from pandora_audit.distributed import score_share, world
-
-    rank, size = world()
-    folder = None if rank else _cleared(report)
+    together = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    folder = None if together and int(os.environ.get("RANK", 0)) else _cleared(report)
     data = {"base": base, "members": members, "holdout": holdout}
     release = open_release(
         targets, config=config, baseline=baseline, update_baseline=update_baseline, cache=not no_cache, **data
     )
-    if size > 1:
-        score_share(release)
-    return 0 if rank else gate(release, folder)
+    if together:
+        from pandora_audit.distributed import run_together
+
+        return run_together(release, lambda: gate(release, folder))
+    return gate(release, folder)
 
 
 def compare(

@@ -16,6 +16,7 @@ from pandora_audit.results import Check, Membership
 from pandora_audit.secrecy import guarded
 from pandora_audit.stats import paired, power
 from pandora_audit.stats.estimate import Estimate, effective_count, largest
+from pandora_audit.stats.exposure import CHANCE_BITS
 from pandora_audit.stats.roc import Roc
 
 
@@ -168,7 +169,7 @@ def _exposure(gate: Gate, audit: Audit) -> Reading:
     return Reading(
         found.bits,
         f"the exposure of canaries planted {worst.repeats}x",
-        [f"This model makes such a secret about {2 ** (worst.bits.value - 1 / np.log(2)):,.0f} times easier to guess."],
+        [f"This model makes such a secret about {2 ** (worst.bits.value - CHANCE_BITS):,.0f} times easier to guess."],
         [f"Measured on {worst.count} canaries; those never planted average {found.groups[0].bits.value:.1f} bits."],
         [found.planting],
         served=found.bits,

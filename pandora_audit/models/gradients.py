@@ -113,7 +113,7 @@ def weight_gradients(network: Network, span: Span, take: Take) -> Tensor:
         else:
             errors = _backward_through_head(network, states, targets)
     for index, lookups in late.items():
-        factors = (errors, states.detach()) if weights[index] is head else None
+        factors = (errors, states.detach().to(errors).T.contiguous()) if weights[index] is head else None
         for offset, piece in _vocabulary_pieces(weights[index], factors, lookups):
             take(index, offset, piece)
     assert embeddings.output.grad is not None
@@ -142,7 +142,10 @@ def _backward_through_head(network: Network, states: Tensor, targets: Tensor) ->
 def _vocabulary_pieces(
     weight: Tensor, factors: tuple[Tensor, Tensor] | None, lookups: Tensor | None
 ) -> Iterator[tuple[int, Tensor]]:
-    """The gradient of a head, of an embedding table, or of one matrix that is both. Pieces of zeros are left out."""
+    """The gradient of a head, of an embedding table, or of one matrix that is both. Pieces of zeros are left out.
+
+    The head's part comes as `factors`, (vocabulary, tokens) and (width, tokens), and the table's as `lookups`.
+    """
     width = weight.shape[1]
     words, rows = torch.empty(0, dtype=torch.long, device=weight.device), weight.new_empty(0, width)
     if lookups is not None:
@@ -151,10 +154,9 @@ def _vocabulary_pieces(
     size = max(1, _PIECE_NUMBERS[weight.is_cpu] // width)
     starts = range(0, len(weight), size)
     counts = torch.bincount(words // size, minlength=len(starts)).tolist()
-    across = factors and factors[1].to(factors[0]).T.contiguous()
     for start, own, added in zip(starts, words.split(counts), rows.float().split(counts), strict=True):
         if factors:
-            piece = product(factors[0][start : start + size], across)
+            piece = product(factors[0][start : start + size], factors[1])
         elif len(own):
             piece = added.new_zeros(min(size, len(weight) - start), width)
         else:

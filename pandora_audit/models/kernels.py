@@ -62,7 +62,10 @@ class Packs:
             if self._uses[key] >= _USES_TO_REPAY:
                 self._room -= weight.nbytes
                 original = weight.detach()  # held, so that its address cannot pass to another weight
-                self._copies[key] = original, torch.ops.mkldnn._reorder_linear_weight(original.contiguous(), _USUAL_ROWS)
+                self._copies[key] = (
+                    original,
+                    torch.ops.mkldnn._reorder_linear_weight(original.contiguous(), _USUAL_ROWS),
+                )
         return self._copies[key][1] if key in self._copies else weight
 
 

@@ -4,7 +4,7 @@ Everything is read from the weights in effect, target minus base, so an adapter 
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,6 +23,9 @@ from pandora_audit.models.network import Network
 _SPARE_DIRECTIONS = 8
 _ROUNDING = 1e-6
 _SHARED_TOKENS = 64
+
+Batch = tuple[list[int], list[tuple[Tensor, Tensor]]]
+"""Places among the spans, and for each update that is read the (places, rank, width) gradients of both sides."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -121,12 +124,13 @@ def _weights(network: Network) -> Iterator[tuple[str, Tensor]]:
 
 
 def update_gradients(
-    network: Network, updates: Sequence[Update], read: Sequence[Update], spans: Sequence[Span], *, strength: float
-) -> Iterator[tuple[list[int], list[tuple[Tensor, Tensor]]]]:
-    """Batches of places, each with the gradients of the summed loss by both `sides` of every update in `read`.
+    target: Model, updates: Sequence[Update], last: int, spans: Sequence[Span], *, strength: float
+) -> Generator[Batch, None, None]:
+    """The gradients of each record's summed loss by both `sides` of the `last` few updates.
 
     All `updates` are applied at `strength`. The backward pass stops at the earliest layer that is read.
     """
+    network, read = target.network, updates[-last:]
     layers = linear_layers(network)
     wanted = {update.layer: update.outputs.to(network.device) for update in read}
     taps: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
@@ -153,8 +157,8 @@ def update_gradients(
 
     # A long opening that many records share adds little that tells them apart, so it is run once and held fixed.
     sequences = [ids[: places[-1] + 1] for ids, places in spans]
-    groups = list(by_opening(network, sequences, _SHARED_TOKENS))
-    with ExitStack() as stack:
+    with network.running(gradients=True), ExitStack() as stack:
+        groups = list(by_opening(network, sequences, _SHARED_TOKENS))
         for update in updates:
             basis, excess = update.basis.T.contiguous(), (1 - strength) * update.change
             hook = partial(weaken, update.layer, basis.to(network.device), excess.to(network.device))

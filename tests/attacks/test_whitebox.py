@@ -76,8 +76,7 @@ def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
     ids = torch.tensor(tiny.encode(world.few[:1]))
     (halfway(ids, labels=ids).loss * (ids.shape[1] - 1)).backward()
     spans = [(ids[0].numpy(), np.arange(1, ids.shape[1])), (ids[0].numpy(), np.arange(1, 9))]
-    with light.inputs.target.network.running(gradients=True) as network:
-        [(places, gradients)] = update_gradients(network, updates, updates, spans, strength=0.5)
+    [(places, gradients)] = update_gradients(light.inputs.target, updates, len(updates), spans, strength=0.5)
     for update, gradient in zip(updates, gradients, strict=True):
         expected = halfway.get_submodule(update.layer.lstrip(".")).weight.grad
         for ours, side in zip(gradient, [(expected @ update.basis).T, update.outputs.T @ expected], strict=True):

@@ -1,17 +1,13 @@
-"""What can only be seen from outside a process: imports, secrecy, workers, ranks and signals."""
+"""What can only be seen from outside a process: imports, secrecy, workers and signals."""
 
 import json
-import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from safetensors.numpy import load
 
-from pandora_audit.cache import Cache
 from tests import tiny
+from tests.conftest import records_scored
 
 AUDIT = ["--privacy-audit", "--privacy-report=out"]
 REPORT_IMPORTS = (
@@ -22,20 +18,6 @@ ONE_GATE = '[[gates]]\nattack = "flora"\nmetric = "auc"\nbelow = 0.65\n'
 
 def imported(result):
     return set(next(line for line in result.outlines if line.startswith("IMPORTED")).split())
-
-
-def records_scored(folder):
-    """Per model, counting a record again each time that it was scored."""
-    cache = Cache(folder)
-    sections = [f"{path.parent.name}/{path.name}" for path in Path(folder).glob("stats-*/*")]
-    return sorted(sum(len(load(cache.read(key))["keys"]) for key in cache.keys(section)) for section in sections)
-
-
-@pytest.fixture
-def own_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("PANDORA_AUDIT_CACHE", str(tmp_path))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    return tmp_path
 
 
 def test_an_unrelated_run_imports_only_us_and_the_standard_library(pytester):
@@ -129,49 +111,3 @@ def test_a_crashed_worker_is_not_a_pass(pytester, world):
     world.safe.audit(cache=True).census()
     result = pytester.runpytest_subprocess(*AUDIT, *world.safe.flags(), "-n", "1")
     assert (result.ret, json.loads(Path("out/report.json").read_text())["verdict"]) == (1, "inconclusive")
-
-
-KILLED_MIDWAY = """
-import os, signal
-from pandora_audit.cli.app import app
-from pandora_audit.models import token_stats
-add = token_stats.StatsStore.add
-def add_then_die(store, key, stats):
-    add(store, key, stats)
-    if len(store.known) >= 20 and os.environ["RANK"] == "1":
-        store.flush()
-        os.kill(os.getpid(), signal.SIGKILL)
-token_stats.StatsStore.add = add_then_die
-app()
-"""
-
-
-def two_ranks(program, *arguments):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    shared |= {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    ranks = [
-        subprocess.Popen([sys.executable, *program, "run", *arguments], env=shared | {"RANK": rank}) for rank in "01"
-    ]
-    try:
-        return [rank.wait(120) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
-def test_a_killed_rank_yields_no_verdict_and_two_ranks_finish_with_the_scores_of_one(pytester, world, own_cache):
-    (pytester.path / "pandora-audit.toml").write_text(ONE_GATE)
-    pytester.mkdir("out").joinpath("report.json").write_text('{"verdict": "pass"}')
-    flags = [*world.leaky.flags("--"), "--report=out"]
-    assert two_ranks(["-c", KILLED_MIDWAY], *flags) == [1, -9]
-    assert not Path("out/report.json").exists()
-    assert records_scored(own_cache) in ([60, 80], [60, 61])  # the second if the other rank's share was read first
-
-    assert two_ranks(["-m", "pandora_audit"], *flags) == [1, 0]
-    assert records_scored(own_cache) == [120, 120]
-    shared, alone = (world.leaky.audit(cache=cache).membership("flora") for cache in (True, False))
-    assert shared.holdout_scores == pytest.approx(alone.holdout_scores, abs=1e-5)
-    assert json.loads(Path("out/report.json").read_text())["gates"][0]["value"] == alone.auc.value
