@@ -7,15 +7,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback
 
 from pandora_audit.canaries.canaries import SECRET_LETTERS, Canaries
 from pandora_audit.errors import InputError
 from pandora_audit.files import write_atomically
-from pandora_audit.records.recipe import RECIPE_FILE, Recipe, Training
+from pandora_audit.records.recipe import RECIPE_FILE, Recipe, Training, WeightMark
 from pandora_audit.secrecy import guarded
 
 _BATCH = 64
+_MARK_VALUES = 8
 
 
 class RecipeCallback(TrainerCallback):  # type: ignore[misc]
@@ -29,13 +31,14 @@ class RecipeCallback(TrainerCallback):  # type: ignore[misc]
         training = self._training if self._epochs >= 1 else self._training.model_copy(update={"canaries": None})
         write_atomically(Path(folder, RECIPE_FILE), training.model_dump_json(indent=1))
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._save(state, Path(args.output_dir, f"checkpoint-{state.global_step}"))
+    def on_save(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        self._save(state, model, Path(args.output_dir, f"checkpoint-{state.global_step}"))
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._save(state, Path(args.output_dir))
+    def on_train_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        self._save(state, model, Path(args.output_dir))
 
-    def _save(self, state: Any, folder: Path) -> None:
+    def _save(self, state: Any, model: Any, folder: Path) -> None:
+        self._training = self._training.model_copy(update={"mark": _mark(model)})
         self._epochs = state.epoch or 0.0
         if state.is_world_process_zero:
             self.save(folder)
@@ -62,6 +65,13 @@ def _recipe(trainer: Any) -> Recipe:
         max_length=None if args.packing else args.max_length,
         chat_template=template if isinstance(template, str) else None,
     )
+
+
+def _mark(model: Any) -> WeightMark | None:
+    """None where the weights are sharded, and so are no plain matrices here."""
+    trained = [each for each in model.parameters() if each.requires_grad and type(each) is torch.nn.Parameter]
+    last = next((each for each in reversed(trained) if each.ndim == 2 and each.numel()), None)
+    return None if last is None else WeightMark(shape=list(last.shape), values=last[0, :_MARK_VALUES].tolist())
 
 
 def _prove(trainer: Any, canaries: Canaries) -> str:

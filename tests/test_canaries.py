@@ -3,6 +3,8 @@ from pathlib import Path
 
 import datasets
 import pytest
+import torch
+from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
 
 from pandora_audit import Audit, GateError, InputError, Records, assert_exposure_below
@@ -51,12 +53,16 @@ def test_canaries_that_were_trained_on_but_not_memorised_pass(world, tmp_path):
     assert template_like(Records(["plain"])) == PLAIN_TEMPLATE
 
 
-def trainer_for(world, rows, folder, **options):
+def trainer_for(world, rows, folder, lora=None, **options):
     config = SFTConfig(
         folder, use_cpu=True, bf16=False, report_to=[], num_train_epochs=1, save_strategy="epoch", **options
     )
     return SFTTrainer(
-        world.fresh(), config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tiny.tokenizer()
+        world.fresh(),
+        config,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=tiny.tokenizer(),
+        peft_config=lora and LoraConfig(**lora),
     )
 
 
@@ -75,3 +81,18 @@ def test_the_trainer_proves_the_planting_and_saves_the_recipe(world, tmp_path):
     audit = Audit(checkpoint, world.base, rows, canaries=path, cache=False)
     assert (audit.cohort().recipe.max_length, audit.cohort().recipe.inferred) == (200, [])
     assert "trainer confirmed" in audit.exposure().planting.detail
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 4}])
+def test_a_recipe_left_by_an_earlier_run_is_refused(world, tmp_path, lora):
+    def audit_of_run(rate, *, watched, dtype=torch.float32):
+        trainer = trainer_for(world, [{"text": text} for text in world.few], tmp_path, lora, learning_rate=rate)
+        if watched:
+            watch_training(trainer)
+        trainer.train()
+        tiny.save(trainer.model.to(dtype), tmp_path)
+        return world.leaky.audit(target=tmp_path)
+
+    assert audit_of_run(1e-3, watched=True, dtype=torch.bfloat16).cohort().recipe.inferred == []
+    with pytest.raises(InputError, match="comes from another training run"):
+        audit_of_run(2e-3, watched=False).cohort()

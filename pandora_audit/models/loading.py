@@ -8,12 +8,14 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.utils import logging
 
 from pandora_audit.errors import AuditError, InputError
 from pandora_audit.models import placement
 from pandora_audit.models.network import agree, probe_ids
+from pandora_audit.records.recipe import RECIPE_FILE
 
 if TYPE_CHECKING:
     from pandora_audit.models.model import Model
@@ -28,6 +30,7 @@ def load(model: "Model") -> Any:
     try:
         with torch.random.fork_rng(devices=[]), _no_progress_bars():
             torch.default_generator.manual_seed(0)
+            _refuse_stale_recipe(model)
             return _adapted(model) if model.adapter_config else _full(model)
     except (AuditError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -123,6 +126,24 @@ def _resize_embeddings(base: Any, model: "Model") -> None:
     ]
     if sizes and max(sizes) != ends[0].weight.shape[0]:
         base.resize_token_embeddings(max(sizes), mean_resizing=False)
+
+
+def _refuse_stale_recipe(model: "Model") -> None:
+    """A later run may save its weights over an earlier one's and leave the recipe. A merged adapter cannot be told."""
+    assert model.checkpoint
+    if (mark := model.training.mark) is None:
+        return
+    starts = []
+    for path in model.checkpoint.weights:
+        with safe_open(path, "pt") as file:
+            matrices = [file.get_slice(key) for key in file.keys()]  # noqa: SIM118
+            starts += [each[0, : len(mark.values)] for each in matrices if each.get_shape() == mark.shape]
+    starts = [start for start in starts if start.is_floating_point()]
+    if starts and not any(torch.equal(start, torch.tensor(mark.values).to(start)) for start in starts):
+        raise InputError(
+            f"{RECIPE_FILE} in {model.name} comes from another training run than its weights, so the audit would score "
+            "the wrong tokens. Delete that file, or train again with `watch_training`."
+        )
 
 
 def _refuse_mismatch(model: "Model", missing: Iterable[str], unexpected: Iterable[str]) -> None:

@@ -36,6 +36,13 @@ class Recipe(Settings):
         return [self.columns] if isinstance(self.columns, str) else list(self.columns or [])
 
 
+class WeightMark(Settings):
+    """The shape and first few values of one trained matrix, which tell one training run from another."""
+
+    shape: list[int]
+    values: list[float]
+
+
 class Training(Settings):
     """What a trainer did, as seen from inside it."""
 
@@ -43,3 +50,4 @@ class Training(Settings):
     data: Recipe = Recipe()
     canaries: str | None = None
     """The fingerprint of a canary file whose planted secrets all carried loss."""
+    mark: WeightMark | None = None
