@@ -111,6 +111,23 @@ class Evidence:
         finally:
             store.flush()
 
+    def stats_in_fp32(self) -> list[list[TokenStats]] | None:
+        """`stats` of the target and the base, free of the rounding of half precision. None where that cannot be had."""
+        from pandora_audit.models.precision import can_widen, unrounded, widened
+        from pandora_audit.models.scoring import score
+
+        assert self.base
+        both = []
+        for model, exact in zip((self.target, self.base), unrounded(self.target, self.base), strict=True):
+            if not can_widen(exact.module):
+                return None
+            with exact.network.running(), widened(exact.module):
+                found = dict(score(exact.network, [self.readable(tokens.sequence, model) for tokens in self.tokens]))
+            if exact is not model:
+                exact.release()
+            both.append([found[place].at(places) for place, places in enumerate(self.places)])
+        return both
+
     def gains(self) -> list[Any]:
         """Per token in view, the target's log-probability minus the base's, or the target's alone with no base."""
         ours = self.stats(self.target)

@@ -217,6 +217,7 @@ class Examination:
         return Health(
             checks=[
                 *health.model_checks(self.evidence, self.labels, self.groups, cohort),
+                *health.precision_checks(self.evidence),
                 *health.data_checks(cohort.members.counts, cohort.holdout.counts),
                 *health.blind_checks(texts, self.labels, self.groups, seed=self.inputs.options.seed),
             ]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pandora_audit.attacks.logprobs import ez_mia
 from pandora_audit.evidence import Evidence
 from pandora_audit.results import Check, Cohort, Counts, Extraction, Membership, Strongest
 from pandora_audit.stats.blind import blind_auc, blind_limit, chance_error
@@ -15,6 +16,8 @@ MANY = 0.1
 _SAME_MODEL_NATS = 1e-3
 _INVERTED_ERRORS = 3.5
 _INVERTED_AUC = 0.47
+_PRECISION_PROBES = 32
+_MOST_NOISE = 0.1  # this much turns an AUC of 0.650 into 0.643
 
 
 def data_checks(members: Counts, holdout: Counts) -> Iterator[Check]:
@@ -73,6 +76,25 @@ def model_checks(evidence: Evidence, labels: Bools, groups: Ints, cohort: Cohort
             ok=not _inverted(roc),
             detail=f"Lower loss picks out the members with AUC {roc.auc.value:.3f}.",
             fix="The holdout was learned better than the members. Are the two files swapped?",
+        )
+
+
+def precision_checks(evidence: Evidence) -> Iterator[Check]:
+    """Rounding is noise on every score, which draws an AUC towards chance."""
+    if evidence.base is None or evidence.target.dtype == "float32":
+        return
+    drawn = np.random.default_rng(evidence.seed).permutation(len(evidence.tokens))[:_PRECISION_PROBES]
+    probes, models = evidence.about([evidence.tokens[place] for place in drawn]), (evidence.target, evidence.base)
+    if in_fp32 := probes.stats_in_fp32():
+        exact = np.array(list(map(ez_mia, *in_fp32)))
+        rounded = np.array(list(map(ez_mia, *map(probes.stats, models))))
+        noise = float(np.var(rounded - exact) / max(np.var(exact), 1e-12))
+        yield Check(
+            name="precision_hides_nothing",
+            ok=noise <= _MOST_NOISE,
+            detail=f"On {len(drawn)} records scored again in fp32, the rounding of {evidence.target.dtype} adds "
+            f"{noise:.1%} to the variance of ez_mia; up to {_MOST_NOISE:.0%} is allowed.",
+            fix='Audit in fp32: give the model\'s folder, with `model.dtype = "float32"`.',
         )
 
 

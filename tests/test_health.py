@@ -1,7 +1,12 @@
 """Each way of setting an audit up wrongly either fails or names its cause. None passes."""
 
-import pytest
+import tempfile
 
+import pytest
+import torch
+from peft import PeftModel
+
+from benchmarks import plain
 from pandora_audit import GateError, assert_auc_below, assert_extractable_fraction_below, assert_tpr_below
 from tests import tiny
 
@@ -27,6 +32,27 @@ def small(world):
 def test_a_sound_audit_passes_every_check(small):
     assert len(small().health()) == 6
     assert assert_auc_below(small(), 0.65).failed_checks == []
+
+
+@pytest.mark.parametrize("form", ["adapter", "live", "merged"])
+def test_half_precision_cannot_round_a_leak_away(world, tmp_path, form):
+    def in_half(adapter):
+        if form == "live":
+            return world.leaky.audit(target=PeftModel.from_pretrained(world.fresh().bfloat16(), adapter))
+        if form == "merged":
+            adapter = tiny.save(plain.load(world.base, adapter).merge_and_unload(), tempfile.mkdtemp(dir=tmp_path))
+        return world.leaky.audit(target=adapter, model={"dtype": "bfloat16"})
+
+    faint = plain.load(world.base, world.leaky_lora.target)
+    for name, weight in faint.named_parameters():
+        weight.data *= 3e-4 if "lora_B" in name else 1
+    folder = tiny.save(faint, tmp_path / "faint")
+    assert world.leaky.audit(target=folder).membership("ez_mia").auc.value > 0.9
+    rounded = in_half(folder)
+    assert rounded.membership("ez_mia").auc.value < 0.8
+    assert "precision_hides_nothing" in failed(rounded)
+    assert {weight.dtype for weight in rounded.inputs.base.module.parameters()} == {torch.bfloat16}
+    assert [check.ok for check in in_half(world.leaky_lora.target).health() if "precision" in check.name] == [True]
 
 
 def test_target_equals_base(world):

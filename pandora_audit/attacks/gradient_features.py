@@ -32,12 +32,12 @@ def input_norms(evidence: Evidence) -> Floats:
     """(records, 3): the 1-, 2- and inf-norm. No weight's gradient is needed, so records go in batches."""
 
     def compute() -> Floats:
-        norms = np.empty((len(evidence.tokens), 3))
+        norms = {}
         with evidence.target.network.running(gradients=True) as network:
-            for done, (place, gradient) in enumerate(input_gradients(network, evidence.spans), 1):
-                norms[place] = norms_of(gradient).cpu().numpy()
-                evidence.progress("Input gradients", done, len(norms))
-        return norms
+            for place, gradient in input_gradients(network, evidence.spans):
+                norms[place] = norms_of(gradient)
+                evidence.progress("Input gradients", len(norms), len(evidence.spans))
+        return _table([norms[place] for place in range(len(norms))])
 
     return evidence.keep("input norms", compute)
 
@@ -51,12 +51,17 @@ def weight_features(evidence: Evidence, extra: str | None = None) -> dict[str, F
             reducer = _Reducer([weight.numel() for weight in weights_of(network)], network.device, extra, evidence.seed)
             for span in tracked(evidence.spans, "Weight gradients", evidence.progress):
                 reducer.reset()
-                rows["input"].append(norms_of(weight_gradients(network, span, reducer.take)).cpu())
+                rows["input"].append(norms_of(weight_gradients(network, span, reducer.take)))
                 for name, row in reducer.features().items():
-                    rows[name].append(row.flatten().cpu())
-        return {name: torch.stack(table).double().numpy() for name, table in rows.items()}
+                    rows[name].append(row.flatten())
+        return {name: _table(table) for name, table in rows.items()}
 
     return evidence.keep(("weight features", extra), compute)
+
+
+def _table(rows: list[Tensor]) -> Floats:
+    """Rows stay on their device until here, so that a GPU is not waited for after each record."""
+    return torch.stack(rows).cpu().double().numpy()
 
 
 def norms_of(values: Tensor) -> Tensor:

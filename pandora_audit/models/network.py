@@ -124,7 +124,9 @@ class Network:
                 yield words, whole[:, words]
             else:
                 weight, bias = self.head.weight, self.head.bias
-                yield words, product(hidden.to(weight), weight[words], bias if bias is None else bias[words]).float()
+                hidden = hidden.to(weight.device, torch.promote_types(hidden.dtype, weight.dtype))
+                bias = bias if bias is None else bias[words].to(hidden)
+                yield words, product(hidden, weight[words].to(hidden), bias).float()
 
     def _body(self, ids: Tensor, **options: Any) -> tuple[Tensor, Any]:
         caught = []

@@ -5,7 +5,7 @@ Everything is read from the weights in effect, target minus base, so an adapter 
 
 import re
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -19,6 +19,7 @@ from pandora_audit.models.gradients import Span, forward_with_slope
 from pandora_audit.models.kernels import product
 from pandora_audit.models.model import Model
 from pandora_audit.models.network import Network
+from pandora_audit.models.precision import can_widen, widened
 
 _SPARE_DIRECTIONS = 8
 _ROUNDING = 1e-6
@@ -119,7 +120,13 @@ def _weights(network: Network) -> Iterator[tuple[str, Tensor]]:
         else:
             width = inner.weight.shape[0] if isinstance(inner, Conv1D) else inner.in_features
             device = network.device if inner.weight.is_meta else inner.weight.device
-            outputs = layer(torch.eye(width + 1, width, device=device, dtype=network.module.dtype)[None])[0].float()
+            # Half precision would round a slight adapter away as it is added to the weight beneath.
+            exact = can_widen(layer)
+            identity = torch.eye(
+                width + 1, width, device=device, dtype=torch.float32 if exact else network.module.dtype
+            )
+            with widened(layer) if exact else nullcontext():
+                outputs = layer(identity[None])[0].float()
             yield name, (outputs[:-1] - outputs[-1]).T
 
 

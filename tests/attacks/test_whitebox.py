@@ -67,6 +67,13 @@ def test_merging_hides_nothing(world, light, tmp_path):
         )
 
 
+def test_half_precision_does_not_round_an_adapter_into_its_base(world, light):
+    half = world.light_lora.audit(model={"dtype": "bfloat16"})
+    assert half.membership("update_trace").auc.value == pytest.approx(
+        light.membership("update_trace").auc.value, abs=0.02
+    )
+
+
 def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
     updates = find_updates(light.inputs.target, light.inputs.base, rank=32)
     assert [update.basis.shape[1] for update in updates] == [16] * 14

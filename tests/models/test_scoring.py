@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from pandora_audit import AuditError, InputError
 from pandora_audit.models import kernels
 from pandora_audit.models.gradients import input_gradients
 from pandora_audit.models.network import Network
+from pandora_audit.models.precision import widened
 from pandora_audit.models.scoring import score
 from tests import tiny
 
@@ -89,6 +92,16 @@ def test_packed_weights_never_outlive_a_change(monkeypatch):
         for hidden in found:
             torch.testing.assert_close(hidden, module.transformer(ids)[0], atol=1e-4, rtol=1e-4)
         module.transformer.h[0].mlp.c_fc.weight.data.neg_()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_widened_model_scores_as_its_fp32_copy(family):
+    half = wide(family).bfloat16()
+    expected, network = scored(copy.deepcopy(half).float()), Network(half, family)
+    with network.running(), widened(half):
+        for place, stats in score(network, SEQUENCES):
+            np.testing.assert_allclose(stats.logp, expected[place].logp, atol=1e-3)
+    assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
 
 
 def test_a_soft_cap_is_found_even_where_the_probe_barely_touches_it():
