@@ -14,6 +14,13 @@ def cut_texts(corpus, tokenizer, tokens):
     return sorted(set(tokenizer.batch_decode(cut)))
 
 
+def pieces(corpus, tokenizer, tokens):
+    """The whole corpus, cut into records of one length."""
+    encoded = tokenizer([f"{record.text} " for record in Records(corpus)], add_special_tokens=False)["input_ids"]
+    ids = [token for each in encoded for token in each]
+    return tokenizer.batch_decode([ids[start : start + tokens] for start in range(0, len(ids) - tokens, tokens)])
+
+
 def two_sides(corpus, tokenizer, records, tokens, seed=0):
     """Members and holdout. A folder with members.jsonl and holdout.jsonl is a split already."""
     if Path(corpus).is_dir():

@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -18,9 +18,17 @@ class Measured:
     """The peak of this process, and of its children if asked, above where it started."""
 
 
-def measure(work, *, children=False):
+def measure(work, *, children=False, collect=True, device=None):
+    """On a CUDA `device`, the memory is the device's."""
+    if device is not None and device.type == "cuda":
+        import torch
+
+        torch.cuda.reset_peak_memory_stats(device)
+        before, timed = torch.cuda.memory_allocated(device), measure(work)
+        return replace(timed, gigabytes=(torch.cuda.max_memory_allocated(device) - before) / 1e9)
     process, done = psutil.Process(), threading.Event()
-    gc.collect()
+    if collect:
+        gc.collect()
     start_bytes = peak = process.memory_info().rss
 
     def watch():

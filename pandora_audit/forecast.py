@@ -76,7 +76,7 @@ def product_rate(device: torch.device, dtype: torch.dtype = torch.float32) -> fl
     size = 1024 if device.type == "cpu" else 4096
     x = torch.ones(size, size, device=device, dtype=dtype)
     rates = []
-    for _ in range(10):
+    for _ in range(30):
         start = time.perf_counter()
         product(x, x)[0, 0].item()
         rates.append(2 * size**3 / (time.perf_counter() - start))

@@ -16,6 +16,7 @@ from pandora_audit.stats.estimate import Ints
 T = TypeVar("T")
 
 _SHARED_BY = 8
+_ALIKE = 0.8
 
 
 def batch_tokens(device: torch.device) -> int:
@@ -33,6 +34,8 @@ def in_batches(lengths: Sequence[int], budget: int, work: Callable[[list[int]], 
     while done < len(order):
         longest = max(lengths[order[done]], 1)
         batch = order[done : done + max(1, budget // longest)]
+        # A quarter of the budget keeps a device nearly as busy, so past that a much shorter sequence is not padded.
+        batch = batch[: max(1, budget // 4 // longest, sum(lengths[place] >= _ALIKE * longest for place in batch))]
         try:
             result = work(batch)
         except (RuntimeError, MemoryError) as error:

@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from benchmarks import plain
 from pandora_audit import AuditError, InputError
 from pandora_audit.models import kernels
+from pandora_audit.models.batching import in_batches
 from pandora_audit.models.gradients import input_gradients
 from pandora_audit.models.network import Network
 from pandora_audit.models.precision import widened
@@ -132,6 +133,13 @@ def test_no_tensor_holds_a_batchs_logits():
     with Network(tiny.model(vocab_size=60_000, hidden_size=16), "wide").running() as network, Largest() as largest:
         assert len(list(score(network, sequences))) == 16
     assert largest.size < 200 * 60_000 / 10
+
+
+def test_batches_hold_each_sequence_once_with_little_padding():
+    lengths = [500, *RNG.integers(5, 130, size=40)]
+    batches = [batch for batch, _ in in_batches(lengths, 2048, len)]
+    assert sorted(place for batch in batches for place in batch) == list(range(41))
+    assert sum(len(batch) * max(lengths[place] for place in batch) for batch in batches) < 1.25 * sum(lengths)
 
 
 def test_running_out_of_memory_shrinks_the_batch(monkeypatch):

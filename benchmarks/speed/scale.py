@@ -1,13 +1,12 @@
 """The parts whose cost follows the size of the data or the width of a layer, on synthetic input."""
 
-import argparse
+import io
 import json
 import random
 import subprocess
 import sys
-import tempfile
+from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -16,10 +15,12 @@ from pandora_audit import Records
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.sample import draw
 
+COLUMNS = "Work", "Seconds", "GB"
 
-def reading(corpus, folder):
+
+def reading(args, folder):
     """Rows of 1 KB, each spliced from ten stretches of the corpus."""
-    text, rng = " ".join(record.text for record in Records(corpus)), random.Random(0)
+    text, rng = " ".join(record.text for record in Records(args.corpora / "wikitext.jsonl")), random.Random(0)
 
     def write(name, count):
         with (folder / name).open("w") as file:
@@ -28,6 +29,7 @@ def reading(corpus, folder):
                 file.write(json.dumps({"text": "".join(text[start : start + 100] for start in starts)}) + "\n")
         return Records(folder / name)
 
+    header(*COLUMNS)
     holdout = write("holdout.jsonl", 1000)
     for count in (100_000, 1_000_000):
         members = write("members.jsonl", count)
@@ -37,7 +39,7 @@ def reading(corpus, folder):
         row(f"Sample and check {count:,} rows ({size:.1f} GB)", found.seconds, found.gigabytes)
 
 
-def tracing(corpus, folder):
+def tracing(args, folder):
     """The widest layer of a 7B model, at rank 16."""
     import torch
 
@@ -49,12 +51,13 @@ def tracing(corpus, folder):
             slabs.add(list(range(start, start + 8)), [torch.randn(8, 16, 14_336)])
         return trace_scores(slabs, np.arange(2000), np.arange(2000) < 1000, np.arange(3200, 4000))
 
+    header(*COLUMNS)
     found = measure(work)
     row("One fold of update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)
 
 
-def reporting(corpus, folder):
-    """The scoring pass, on a tiny model, runs first and is not timed."""
+def reporting(args, folder):
+    """What runs the model, which is a tiny one, comes first and is not timed."""
     from pandora_audit.cli.auditing import gate
     from pandora_audit.policy import Flags
     from pandora_audit.release import Release
@@ -67,11 +70,14 @@ def reporting(corpus, folder):
         Flags(folder, targets=models[:1], base=models[1], members=sides[0], holdout=sides[1], cache=False)
     )
     release.audit("0").cohort()
-    found = measure(partial(gate, release, folder / "report"))
-    row("Nine attacks, extraction, health, bounds and report: 20,000 records", found.seconds, found.gigabytes)
+    release.audit("0").extraction()
+    header(*COLUMNS)
+    with redirect_stdout(io.StringIO()):
+        found = measure(partial(gate, release, folder / "report"))
+    row("Nine attacks, health checks, bounds and report: 20,000 records", found.seconds, found.gigabytes)
 
 
-def idling(corpus, folder):
+def idling(args, folder):
     (folder / "test_other.py").write_text("def test_other(): pass")
     run = partial(subprocess.run, cwd=folder, capture_output=True, check=True)
     commands = [
@@ -80,20 +86,5 @@ def idling(corpus, folder):
     ours, without = np.median(
         [[measure(partial(run, command)).seconds for command in commands] for _ in range(21)], axis=0
     )
+    header(*COLUMNS)
     row("Added to an unrelated pytest run", f"{ours - without:.3f}", "")
-
-
-def main():
-    parts = {part.__name__: part for part in (reading, tracing, reporting, idling)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    args = parser.parse_args()
-    header("Work", "Seconds", "GB")
-    for name in args.parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](args.corpus, Path(folder))
-
-
-if __name__ == "__main__":
-    main()

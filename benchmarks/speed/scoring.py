@@ -1,0 +1,133 @@
+"""The scoring pass beside the plain loop."""
+
+import random
+from functools import partial
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen2Config
+
+from benchmarks import plain
+from benchmarks.corpus import cut_texts, pieces
+from benchmarks.measuring import header, measure, row
+from pandora_audit import Audit, Records
+from pandora_audit.forecast import product_rate
+from pandora_audit.models.network import Network
+from pandora_audit.models.scoring import score
+
+SMALL, CHAT = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+EIGHT = ["loss", "zlib", "min_k", "min_k_plus_plus", "flora", "ez_mia", "wbc", "hard_token"]
+LLAMAS = {  # width, inner width, layers, vocabulary
+    "30M": (256, 1024, 2, 50_000),
+    "1B": (2048, 8192, 16, 128_256),
+    "7B": (4096, 11_008, 32, 32_000),
+}
+
+
+def inputs(corpora, folder):
+    """Name, base and rows."""
+    tokenizer = AutoTokenizer.from_pretrained(SMALL)
+    texts = partial(cut_texts, tokenizer=tokenizer)
+    yield "mixed lengths up to 128", SMALL, texts(corpora / "chat.jsonl", tokens=128)
+    yield "mixed lengths up to 512", SMALL, texts(corpora / "chat.jsonl", tokens=512)
+    yield "10-word rows", SMALL, texts(corpora / "support.jsonl", tokens=128)
+    yield "1,024-token rows", SMALL, pieces(corpora / "pile.jsonl", tokenizer, 1020)[:100]
+    yield "other scripts", SMALL, texts(corpora / "multilingual.jsonl", tokens=250)
+    system = {"role": "system", "content": texts(corpora / "wikitext.jsonl", tokens=300)[1000]}
+    chats = [row["messages"] for row, record in Records(corpora / "chat.jsonl").rows() if len(record.text) < 500]
+    yield "chats with a shared system prompt", CHAT, [{"messages": [system, *chat]} for chat in chats]
+    sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "num_attention_heads": 8}
+    config = Qwen2Config(vocab_size=151_936, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
+    for part in (AutoModelForCausalLM.from_config(config), tokenizer):
+        part.save_pretrained(folder / "wide")
+    yield "150,000-token vocabulary", str(folder / "wide"), texts(corpora / "wikitext.jsonl", tokens=128)
+
+
+def random_adapter(base, out):
+    torch.manual_seed(0)
+    config = LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(plain.load(base), config).save_pretrained(out)
+
+
+def encode(base, rows):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    if isinstance(rows[0], str):
+        return tokenizer(rows)["input_ids"]
+    return tokenizer.apply_chat_template([each["messages"] for each in rows])["input_ids"]
+
+
+def operations(base, sequences):
+    """In the matrix products of one model, attention included. An opening that all share counts once."""
+    config = AutoConfig.from_pretrained(base)
+    with torch.device("meta"):
+        layers = AutoModelForCausalLM.from_config(config).modules()
+    weights = sum(each.weight.numel() for each in layers if type(each).__name__ in ("Linear", "Conv1D"))
+    shared = sum(np.cumprod([len(set(column)) == 1 for column in zip(*sequences, strict=False)]))
+    positions = np.concatenate([np.arange(shared), *(np.arange(shared, len(ids) - 1) for ids in sequences)])
+    return 2 * weights * len(positions) + 4 * config.hidden_size * config.num_hidden_layers * positions.sum()
+
+
+def theirs(base, adapter, rows, device):
+    models = plain.load(base, adapter), plain.load(base)
+    return plain.ez_mia(*(model.to(device) for model in models), encode(base, rows))
+
+
+def ours(base, adapter, rows, device):
+    """The members' EZ-MIA scores, and the seconds that were left once the models had loaded."""
+    options = {"max_members": len(rows), "data": {"loss": "all"}, "cache": False, "model": {"device": device}}
+    audit = Audit(adapter, base, rows[:-1], rows[-1:], **options)
+    audit.census()
+    _ = audit.inputs.target.network, audit.inputs.base.network
+    timed = measure(lambda: {name: audit.membership(name) for name in EIGHT}, collect=False)
+    return timed.result["ez_mia"].member_scores, timed.seconds
+
+
+def scoring(args, folder):
+    """All eight attacks against the plain loop's EZ-MIA, loading and tokenizing included on both sides."""
+    header(
+        "Input", "Tokens", "Plain s", "Ours s", "Ratio", "Loading s", "Product rate, GFLOP/s", "Share of it",
+        "Plain GB", "Ours GB", "Largest gap",
+    )  # fmt: skip
+    for name, base, rows in inputs(args.corpora, folder):
+        if args.only and not any(word in name for word in args.only):
+            continue
+        random_adapter(base, folder / "adapter")
+        rows = random.Random(0).sample(rows, min(len(rows), 3000))
+        sequences = encode(base, rows)
+        ends = np.cumsum([len(ids) for ids in sequences])
+        ours(base, folder / "adapter", rows[:2], args.device)  # imports
+        for tokens in args.tokens:
+            count = 1 + max(1, int(np.searchsorted(ends, tokens)))
+            job = base, folder / "adapter", rows[:count], args.device
+            rate = product_rate(torch.device(args.device))
+            fast, slow = measure(partial(ours, *job)), measure(partial(theirs, *job))
+            scores, seconds = fast.result
+            share = 2 * operations(base, sequences[:count]) / seconds / rate
+            timings = slow.seconds, fast.seconds, f"{slow.seconds / fast.seconds:.1f}x", fast.seconds - seconds
+            gap = np.abs(scores - slow.result[:-1]).max()
+            memory = slow.gigabytes, fast.gigabytes
+            row(name, f"{ends[count - 1]:,}", *timings, round(rate / 1e9), f"{share:.0%}", *memory, f"{gap:.0e}")
+
+
+def large(args, folder):
+    """One pass of a randomly initialised Llama over records of 64 to 512 tokens. Meant for `--device cuda`."""
+    header("Model", "Precision", "Plain s", "Ours s", "Ratio", "Plain GB", "Ours GB", "Largest gap in nats")
+    rng = np.random.default_rng(0)
+    for size in args.sizes:
+        width, inner, layers, words = LLAMAS[size]
+        config = LlamaConfig(
+            vocab_size=words, hidden_size=width, intermediate_size=inner, num_hidden_layers=layers,
+            num_attention_heads=width // 128, tie_word_embeddings=size == "1B",
+        )  # fmt: skip
+        with torch.device(args.device):
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+        sequences = [rng.integers(words, size=rng.integers(64, 513)) for _ in range(max(args.records))]
+        for dtype in ("float32", "bfloat16"):
+            with Network(model.to(getattr(torch, dtype)), size).running() as network:
+                list(score(network, sequences[:2]))  # warms the device up
+                fast = measure(partial(dict, score(network, sequences)), device=network.device)
+            slow = measure(partial(plain.token_log_probs, model, sequences), device=network.device)
+            gap = max(np.abs(fast.result[place].logp - logp).max() for place, (logp, _) in enumerate(slow.result))
+            ratio = f"{slow.seconds / fast.seconds:.1f}x"
+            row(size, dtype, slow.seconds, fast.seconds, ratio, slow.gigabytes, fast.gigabytes, f"{gap:.0e}")
