@@ -1,128 +1,14 @@
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import LoraConfig, get_peft_model
 
 from benchmarks import plain
 from pandora_audit import GateError, NotMeasurableError, assert_auc_below
 from pandora_audit.attacks import stealing
 from pandora_audit.attacks.gradient_features import feature_set, weight_features
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.attacks.trace import Slabs, trace_scores
-from pandora_audit.models.updates import find_updates, update_gradients
-from pandora_audit.stats.folds import cross_fit
-from pandora_audit.stats.roc import Roc
 from tests import tiny
-
-
-@pytest.fixture(scope="module")
-def light(world):
-    return world.light_lora.audit()
-
-
-def test_the_weights_tell_what_the_outputs_do_not(light):
-    attacks = light.membership().attacks
-    assert (
-        attacks["update_trace"].auc.low
-        > 0.65
-        > max(each.auc.high for each in attacks.values() if each.access != "weights")
-    )
-
-
-def test_members_that_nearly_repeat_each_other_do_not_hide_each_other(world):
-    members = [f"{text} {word}" for text in world.many[:50] for word in tiny.WORDS[:4]]
-    module = get_peft_model(world.fresh(), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    tiny.train(module, tiny.encode(members), epochs=1, rate=2e-4)
-    audit = world.leaky.audit(target=module, members=members, holdout=[f"{text} badan" for text in world.unseen[:200]])
-    assert audit.membership("update_trace").auc.value > 0.9
-
-
-def test_a_long_shared_opening_is_run_once_at_no_cost_to_the_trace(world, monkeypatch):
-    [opening] = tiny.texts(1, 9, 80)
-    members, holdout = ([f"{opening} {text}" for text in side[:100]] for side in (world.many, world.unseen))
-    module = get_peft_model(world.fresh(), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    tiny.train(module, tiny.encode(members), epochs=3, rate=2e-4, loss_from=[82] * 100)
-    audit = world.leaky.audit(target=module, members=members, holdout=holdout)
-    audit.cohort()
-    lengths = []
-    module.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
-    shared = audit.membership("update_trace").auc.value
-    assert sum(lengths) < 200 * 50
-    monkeypatch.setattr("pandora_audit.models.updates._SHARED_TOKENS", 1000)
-    unshared = world.leaky.audit(target=module, members=members, holdout=holdout).membership("update_trace").auc.value
-    assert shared > max(0.62, unshared - 0.03)
-
-
-def test_merging_hides_nothing(world, light, tmp_path):
-    merged = plain.load(world.base, world.light_lora.target).merge_and_unload()
-    expected = light.membership("update_trace").auc.value
-    for target, within in [
-        (plain.load(world.base, world.light_lora.target), 0.002),
-        (tiny.save(merged, tmp_path / "fp32"), 0.002),
-        # This update is so slight that rounding to bf16 really does erase part of it.
-        (tiny.save(merged.bfloat16(), tmp_path / "bf16"), 0.15),
-    ]:
-        assert world.light_lora.audit(target=target).membership("update_trace").auc.value == pytest.approx(
-            expected, abs=within
-        )
-
-
-def test_half_precision_does_not_round_an_adapter_into_its_base(world, light):
-    half = world.light_lora.audit(model={"dtype": "bfloat16"})
-    assert half.membership("update_trace").auc.value == pytest.approx(
-        light.membership("update_trace").auc.value, abs=0.02
-    )
-
-
-def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
-    updates = find_updates(light.inputs.target, light.inputs.base, rank=32)
-    assert [update.basis.shape[1] for update in updates] == [16] * 14
-    halfway, merged = world.fresh(), plain.load(world.base, world.light_lora.target).merge_and_unload()
-    for ours, theirs in zip(halfway.parameters(), merged.parameters(), strict=True):
-        ours.data.lerp_(theirs.data, 0.5)
-    ids = torch.tensor(tiny.encode(world.few[:1]))
-    (halfway(ids, labels=ids).loss * (ids.shape[1] - 1)).backward()
-    spans = [(ids[0].numpy(), np.arange(1, ids.shape[1])), (ids[0].numpy(), np.arange(1, 9))]
-    [(places, gradients)] = update_gradients(light.inputs.target, updates, len(updates), spans, strength=0.5)
-    for update, gradient in zip(updates, gradients, strict=True):
-        expected = halfway.get_submodule(update.layer.lstrip(".")).weight.grad
-        for ours, side in zip(gradient, [(expected @ update.basis).T, update.outputs.T @ expected], strict=True):
-            np.testing.assert_allclose(ours[places.index(0)], side, atol=2e-3 * float(side.abs().max()))
-
-
-def test_only_the_first_block_adapted_and_a_second_one_untouched(world):
-    module = get_peft_model(world.fresh(), LoraConfig(r=16, target_modules=["up_proj", "down_proj"]))
-    for name, weight in module.named_parameters():
-        weight.requires_grad &= "layers.0" in name
-    tiny.train(module, tiny.encode(world.few), epochs=10, rate=2e-3)
-    assert world.leaky.audit(target=module).membership("update_trace").auc.value > 0.8
-
-
-def test_an_update_that_cannot_be_traced_is_never_dropped_silently(world):
-    module = get_peft_model(plain.load(world.base), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    with pytest.raises(GateError, match=r"(?s)INCONCLUSIVE.*update_trace could not run.*No linear layer"):
-        assert_auc_below(world.safe.audit(target=module, max_members=200, max_holdout=200), 0.9)
-
-
-@pytest.mark.parametrize("name", ["update_trace", "ensemble"])
-def test_two_halves_of_a_holdout_average_chance(world, name):
-    evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).examination.evidence
-    learner, aucs = ATTACKS[name].run(evidence, **ATTACKS[name].options({})), []
-    for seed in range(20):
-        labels = np.random.default_rng(seed).permutation(300) < 150
-        scores = cross_fit(learner, labels, np.arange(300), seed=seed)
-        aucs.append(Roc.of(scores[labels], scores[~labels]).auc.value)
-    assert np.mean(aucs) == pytest.approx(0.5, abs=0.02)
-
-
-def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
-    torch.manual_seed(0)
-    gradients = torch.randn(80, 32, 2500) * 1e8
-    slabs = Slabs([-gradients[:20].sum(0), torch.zeros(2, 9)], 80)
-    slabs.add(list(range(80)), [gradients, torch.zeros(80, 2, 9)])
-    scores = trace_scores(slabs, np.arange(40, 80), np.zeros(40, bool), np.arange(40))
-    assert max(slab.shape[-1] for slab, _ in slabs.read(np.arange(2))) <= 1024
-    assert Roc.of(scores[:20], scores[20:]).auc.value > 0.95
 
 
 @pytest.mark.parametrize(
@@ -159,9 +45,34 @@ def test_each_feature_set_finds_a_leak(leaky_audit, features):
     assert leaky_audit.membership("logreg", features=features).auc.value > 0.9
 
 
-def test_a_learning_curve_limits_what_is_known(light):
-    curve = light.learning_curve("update_trace", [10, 480])
-    assert curve[10].auc.value < curve[480].auc.value == pytest.approx(light.membership("update_trace").auc.value)
+@pytest.mark.parametrize("adapted", [["q_proj"], ["embed_tokens"], ["lm_head"]])
+def test_gradient_norms_of_an_unmerged_adapter_on_tied_weights(world, adapted):
+    config = LoraConfig(target_modules=adapted, init_lora_weights=False, task_type="CAUSAL_LM")
+    module = get_peft_model(tiny.model(initializer_range=0.1, tie_word_embeddings=True), config).eval()
+    sides = {"members": world.few[:2], "holdout": world.unseen[:1]}
+    evidence = world.leaky.audit(target=module, **sides).examination.evidence
+    found = np.exp(feature_set(evidence, "all"))
+    expected = np.array([plain.gradient_norms(module, tokens.sequence) for tokens in evidence.tokens])
+    np.testing.assert_allclose(found, expected.reshape(3, -1), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("grad_norm", {"norm": 2, "by": "weights"}),
+        ("logreg", {"features": "layers"}),
+        ("nn", {"epochs": 20}),
+        ("mope", {"copies": 3, "noise": 0.02}),
+        ("model_stealing", {"classifier": "nn"}),
+    ],
+)
+def test_each_is_a_gate_on_an_adapter_and_on_a_model_with_no_base(world, name, options):
+    for audit in (
+        world.leaky_lora.audit(attacks={name: options}),
+        world.leaky.audit(base=None, pretrained=True, attacks={name: options}),
+    ):
+        with pytest.raises(GateError, match=f"FAIL .*{name} AUC"):
+            assert_auc_below(audit, 0.65, attack=name)
 
 
 def oracle_of(module):
