@@ -70,6 +70,7 @@ class World:
 
     @cached_property
     def leaky_lora(self):
+        torch.manual_seed(0)
         module = get_peft_model(self.fresh(), LoraConfig(r=32, lora_alpha=64, target_modules="all-linear"))
         tiny.train(module, tiny.encode(self.few), epochs=80, rate=4e-3)
         return self.subject("leaky_lora", module, self.few, self.unseen_few, with_tokenizer=False)
@@ -120,6 +121,7 @@ def records_scored(folder):
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, shared_cache):
+    torch.manual_seed(0)
     monkeypatch.setenv("PANDORA_AUDIT_CACHE", str(shared_cache))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("COLUMNS", "200")

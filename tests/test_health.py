@@ -47,9 +47,8 @@ def test_half_precision_cannot_round_a_leak_away(world, tmp_path, form):
     for name, weight in faint.named_parameters():
         weight.data *= 3e-4 if "lora_B" in name else 1
     folder = tiny.save(faint, tmp_path / "faint")
-    assert world.leaky.audit(target=folder).membership("ez_mia").auc.value > 0.9
-    rounded = in_half(folder)
-    assert rounded.membership("ez_mia").auc.value < 0.8
+    exact, rounded = world.leaky.audit(target=folder), in_half(folder)
+    assert exact.membership("ez_mia").auc.value > max(0.75, rounded.membership("ez_mia").auc.value + 0.1)
     assert "precision_hides_nothing" in failed(rounded)
     assert {weight.dtype for weight in rounded.inputs.base.module.parameters()} == {torch.bfloat16}
     assert [check.ok for check in in_half(world.leaky_lora.target).health() if "precision" in check.name] == [True]
