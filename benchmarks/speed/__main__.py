@@ -25,6 +25,7 @@ parser.add_argument("--only", nargs="+", help="words that pick among the scoring
 parser.add_argument("--tokens", type=int, nargs="+", default=[1600, 16_000], help="sizes of the scoring inputs")
 parser.add_argument("--records", type=int, nargs="+", default=[10, 100], help="sizes for features and interfaces")
 parser.add_argument("--device", default="cpu", help="for the parts scoring and large")
+parser.add_argument("--dtype", default="float32", help="ours, for the part scoring; the plain loop stays in fp32")
 parser.add_argument("--sizes", nargs="+", choices=scoring.LLAMAS, default=["1B", "7B"], help="for the part large")
 args = parser.parse_args()
 quieten()

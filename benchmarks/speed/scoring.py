@@ -73,10 +73,10 @@ def theirs(base, adapter, rows, device):
     return plain.ez_mia(*(model.to(device) for model in models), encode(base, rows))
 
 
-def ours(base, adapter, rows, device):
+def ours(base, adapter, rows, device, dtype):
     """The members' EZ-MIA scores, and the seconds that were left once the models had loaded."""
-    options = {"max_members": len(rows), "data": {"loss": "all"}, "cache": False, "model": {"device": device}}
-    audit = Audit(adapter, base, rows[:-1], rows[-1:], **options)
+    options = {"max_members": len(rows), "data": {"loss": "all"}, "cache": False}
+    audit = Audit(adapter, base, rows[:-1], rows[-1:], model={"device": device, "dtype": dtype}, **options)
     audit.census()
     _ = audit.inputs.target.network, audit.inputs.base.network
     timed = measure(lambda: {name: audit.membership(name) for name in EIGHT}, collect=False)
@@ -96,12 +96,12 @@ def scoring(args, folder):
         rows = random.Random(0).sample(rows, min(len(rows), 3000))
         sequences = encode(base, rows)
         ends = np.cumsum([len(ids) for ids in sequences])
-        ours(base, folder / "adapter", rows[:2], args.device)  # imports
+        ours(base, folder / "adapter", rows[:2], args.device, args.dtype)  # imports
         for tokens in args.tokens:
             count = 1 + max(1, int(np.searchsorted(ends, tokens)))
             job = base, folder / "adapter", rows[:count], args.device
-            rate = product_rate(torch.device(args.device))
-            fast, slow = measure(partial(ours, *job)), measure(partial(theirs, *job))
+            rate = max(product_rate(torch.device(args.device)) for _ in range(5))
+            fast, slow = measure(partial(ours, *job, args.dtype)), measure(partial(theirs, *job))
             scores, seconds = fast.result
             share = 2 * operations(base, sequences[:count]) / seconds / rate
             timings = slow.seconds, fast.seconds, f"{slow.seconds / fast.seconds:.1f}x", fast.seconds - seconds

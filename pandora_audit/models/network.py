@@ -46,14 +46,15 @@ class Network:
             raise InputError(f"{name} is not a causal language model, and only those can be audited.")
         self._probe = probe_ids(module)
         self.device = self._probe.device
-        with self._evaluating(), torch.no_grad():
-            expected = module(input_ids=self._probe).logits[0, -self._probe.shape[1] :]
+        # Both paths get one batch and the same kernels: some models, such as Pythia, magnify any change in rounding.
+        two_endings = torch.cat([self._probe, torch.cat([self._probe[:, :6], self._probe[:, 6:].flip(1)], 1)])
+        with self.running():
+            expected = module(input_ids=two_endings, use_cache=False).logits[0, -self._probe.shape[1] :]
         if expected.isnan().any():
             raise InputError(f"{name} gives NaN. Its training diverged, or `model.dtype` is too narrow for it.")
         self.vocabulary = int(expected.shape[-1])
         with self.running():
-            other_ending = torch.cat([self._probe[:, :6], self._probe[:, 6:].flip(1)], 1)
-            self._hidden, other = self.hidden(torch.cat([self._probe, other_ending]))
+            self._hidden, other = self.hidden(two_endings)
             if not agree(other[:6], self._hidden[:6]):
                 raise InputError(f"{name} is not a causal language model: its output depends on later tokens.")
             # A soft cap is invisible on small logits, hence the magnified copy.

@@ -109,6 +109,12 @@ def test_a_soft_cap_is_found_even_where_the_probe_barely_touches_it():
     assert not Network(tiny.model("gemma2", initializer_range=0.002), "gemma").plain_head
 
 
+def test_a_model_that_magnifies_rounding_is_not_refused(monkeypatch):
+    exact = kernels.product
+    monkeypatch.setattr(kernels, "product", lambda *given: exact(*given) * 1.001)
+    assert Network(wide(), "sensitive").plain_head
+
+
 def test_an_adapter_on_the_head():
     config = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     assert_matches_own_forward(get_peft_model(wide(), config).eval())
