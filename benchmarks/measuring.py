@@ -15,7 +15,8 @@ class Measured:
     result: Any
     seconds: float
     gigabytes: float
-    """The peak of this process, and of its children if asked, above where it started."""
+    """The peak of this process, and of its children if asked, above where it started. Memory that earlier work freed
+    may be reused unseen, so run a part alone for its true peak."""
 
 
 def measure(work, *, children=False, collect=True, device=None):

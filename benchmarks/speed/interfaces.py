@@ -12,10 +12,10 @@ from transformers import AutoTokenizer
 from benchmarks.corpus import pieces, write_sides
 from benchmarks.measuring import header, measure, row
 from benchmarks.speed.features import write_canaries
+from benchmarks.speed.scale import gate_silently
 from benchmarks.speed.scoring import SMALL
 from pandora_audit import Records
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.cli.auditing import gate
 from pandora_audit.gates.gate import default_gates
 from pandora_audit.policy import Flags
 from pandora_audit.release import Release
@@ -96,7 +96,7 @@ def default_audit(args, folder):
     steps = {
         "scoring pass": audit.cohort,
         "update_trace": partial(audit.membership, "update_trace"),
-        "all else": partial(gate, release, folder / "report"),
+        "all else": partial(gate_silently, release, folder / "report"),
     }
     found = {name: measure(step) for name, step in steps.items()}
     header(
@@ -107,4 +107,4 @@ def default_audit(args, folder):
         row(name, timed.seconds, timed.seconds / unit, timed.gigabytes)
     row("the whole", whole, whole / unit, "")
     for name, command in COMMANDS.items():
-        row(f"again, through the {name}".replace("the pytest", "pytest"), timed_run(command, folder).seconds, "", "")
+        row(f"a repeat ({name})", timed_run(command, folder).seconds, "", "")

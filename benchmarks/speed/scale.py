@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.measuring import header, measure, row
 from pandora_audit import Records
+from pandora_audit.cli.auditing import gate
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.sample import draw
 
@@ -56,9 +57,13 @@ def tracing(args, folder):
     row("One fold of update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)
 
 
+def gate_silently(release, folder):
+    with redirect_stdout(io.StringIO()):
+        gate(release, folder)
+
+
 def reporting(args, folder):
     """What runs the model, which is a tiny one, comes first and is not timed."""
-    from pandora_audit.cli.auditing import gate
     from pandora_audit.policy import Flags
     from pandora_audit.release import Release
     from tests import tiny
@@ -72,8 +77,7 @@ def reporting(args, folder):
     release.audit("0").cohort()
     release.audit("0").extraction()
     header(*COLUMNS)
-    with redirect_stdout(io.StringIO()):
-        found = measure(partial(gate, release, folder / "report"))
+    found = measure(partial(gate_silently, release, folder / "report"))
     row("Nine attacks, health checks, bounds and report: 20,000 records", found.seconds, found.gigabytes)
 
 
