@@ -33,7 +33,7 @@ def live_digest(module: Any, *, quick: bool = False) -> str:
             values = part.reshape(-1)[:: part.numel() // _QUICK_VALUES + 1 if quick else 1]
             hasher.update(values.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
     switches = [
-        [getattr(layer, key, None) for key in _ADAPTER_STATE] for layer in module.modules() if _is_adapted(layer)
+        [getattr(layer, key, None) for key in _ADAPTER_STATE] for layer in module.modules() if is_adapted(layer)
     ]
     active = module.active_adapters if hasattr(module, "active_peft_config") else None
     return digest(hasher.hexdigest(), module.config.to_dict() | {"use_cache": None}, switches, active)
@@ -41,7 +41,7 @@ def live_digest(module: Any, *, quick: bool = False) -> str:
 
 def refuse_shared(target: "Model", base: "Model") -> None:
     """peft writes its layers into the object that it is given, so that object is no longer the base."""
-    changed = not hasattr(base.source, "active_peft_config") and any(map(_is_adapted, base.source.modules()))
+    changed = not hasattr(base.source, "active_peft_config") and any(map(is_adapted, base.source.modules()))
     if target.is_live and not changed:
         ours = {weight.data_ptr() for weight in target.source.parameters()}
         changed = any(weight.data_ptr() in ours for weight in base.source.parameters())
@@ -52,5 +52,5 @@ def refuse_shared(target: "Model", base: "Model") -> None:
         )
 
 
-def _is_adapted(layer: torch.nn.Module) -> bool:
+def is_adapted(layer: torch.nn.Module) -> bool:
     return "base_layer" in layer._modules or "original_module" in layer._modules

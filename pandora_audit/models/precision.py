@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pandora_audit.models import placement
+from pandora_audit.models.live import is_adapted
 from pandora_audit.models.model import Model
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -31,10 +32,17 @@ def widened(module: Any) -> Iterator[None]:
     """The module is left as it was found."""
     held: dict[Any, list[tuple[torch.nn.Parameter, torch.Tensor]]] = {}
 
-    def widen(layer: Any, *_: Any) -> None:
-        held[layer] = [(weight, weight.data) for weight in layer.parameters(recurse=False) if weight.dtype in _HALVES]
+    # Blocks and adapted layers go whole, because they read the weights and types of their parts before calling them.
+    blocks = {each for layer in module.modules() if isinstance(layer, torch.nn.ModuleList) for each in layer}
+
+    def halves(layer: Any) -> list[torch.nn.Parameter]:
+        return [each for each in layer.parameters(layer in blocks or is_adapted(layer)) if each.dtype in _HALVES]
+
+    def widen(layer: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        held[layer] = [(weight, weight.data) for weight in halves(layer)]
         for weight, data in held[layer]:
             weight.data = data.float()
+        return tuple(each.float() if getattr(each, "dtype", None) in _HALVES else each for each in inputs)
 
     def restore(layer: Any, *_: Any) -> None:
         for weight, data in held.pop(layer, []):
@@ -42,7 +50,7 @@ def widened(module: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         for layer in module.modules():
-            if any(weight.dtype in _HALVES for weight in layer.parameters(recurse=False)):
+            if halves(layer):
                 stack.callback(restore, layer)
                 stack.enter_context(layer.register_forward_pre_hook(widen))
                 stack.enter_context(layer.register_forward_hook(restore))

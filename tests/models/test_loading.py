@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -72,6 +73,18 @@ def test_adapters_score_as_trained_against_an_untouched_base(tmp_path, kind):
     assert np.abs(expected + 1).max() > 1e-3
     np.testing.assert_allclose(scores("flora", saved, base), expected, atol=2e-5)
     np.testing.assert_allclose(scores("flora", (module, tiny.tokenizer()), base), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", [*ADAPTERS, "mamba"])
+def test_any_adapter_in_half_precision_can_be_scored_in_fp32(tmp_path, kind):
+    base = tiny.save(tiny.model("mamba" if kind == "mamba" else "llama", initializer_range=0.1), tmp_path / "base")
+    config = ADAPTERS.get(kind, LoraConfig(target_modules=["in_proj"]))
+    half = shaken(get_peft_model(plain.load(base), copy.deepcopy(config))).bfloat16()
+    audit = Audit((half, tiny.tokenizer()), base, RECORDS[:12], RECORDS[12:], cache=False)
+    found = [stats.loss for stats in audit.examination.evidence.stats_in_fp32()[0]]
+    assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
+    assert list(audit.membership().not_run) == (["update_trace"] if kind in ("prompt", "prefix") else [])
+    np.testing.assert_allclose(found, losses(half.float()), atol=2e-3)
 
 
 def test_a_memorising_model_fails_however_it_is_stored(world, tmp_path):
