@@ -81,7 +81,7 @@ def model_checks(evidence: Evidence, labels: Bools, groups: Ints, cohort: Cohort
 
 def precision_checks(evidence: Evidence) -> Iterator[Check]:
     """Rounding is noise on every score, which draws an AUC towards chance."""
-    if evidence.base is None or evidence.target.dtype == "float32":
+    if evidence.base is None or evidence.target.dtype == evidence.base.dtype == "float32":
         return
     drawn = np.random.default_rng(evidence.seed).permutation(len(evidence.tokens))[:_PRECISION_PROBES]
     probes, models = evidence.about([evidence.tokens[place] for place in drawn]), (evidence.target, evidence.base)
@@ -92,7 +92,7 @@ def precision_checks(evidence: Evidence) -> Iterator[Check]:
         yield Check(
             name="precision_hides_nothing",
             ok=noise <= _MOST_NOISE,
-            detail=f"On {len(drawn)} records scored again in fp32, the rounding of {evidence.target.dtype} adds "
+            detail=f"On {len(drawn)} records scored again in fp32, the rounding of half precision adds "
             f"{noise:.1%} to the variance of ez_mia; up to {_MOST_NOISE:.0%} is allowed.",
             fix='Audit in fp32: give the model\'s folder, with `model.dtype = "float32"`.',
         )

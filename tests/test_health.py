@@ -54,6 +54,11 @@ def test_half_precision_cannot_round_a_leak_away(world, tmp_path, form):
     assert [check.ok for check in in_half(world.leaky_lora.target).health() if "precision" in check.name] == [True]
 
 
+def test_a_live_base_in_half_precision_is_checked_too(world):
+    audit = world.leaky.audit(base=(world.fresh().bfloat16(), tiny.tokenizer()))
+    assert [check.ok for check in audit.health() if check.name == "precision_hides_nothing"] == [True]
+
+
 def test_target_equals_base(world):
     assert {"target_differs_from_base", "scores_vary"} <= failed(world.leaky.audit(target=world.base))
 
