@@ -59,12 +59,14 @@ def test_a_killed_rank_yields_no_verdict_and_two_ranks_finish_with_the_scores_of
     Path("out").mkdir()
     Path("out/report.json").write_text('{"verdict": "pass"}')
     flags = [*world.leaky.flags("--"), "--report=out"]
-    for patch, scored in [("token_stats.StatsStore.add = add_then_die", 60), ("crew._send = send_then_die", 120)]:
+    for patch, scored in [
+        ("token_stats.StatsStore.add = add_then_die", ([60, 80], [60, 61])),  # 61 if the other's share was read first
+        ("crew._send = send_then_die", ([120, 120],)),
+    ]:
         assert with_a_dying_rank(patch, flags) == [1, -9]
         assert "Another rank stopped, so there is no verdict" in capfd.readouterr().err
         assert not Path("out/report.json").exists()
-        least, most = records_scored(own_cache)
-        assert (least, most) == (120, 120) if scored == 120 else least == 60 < most <= 80
+        assert records_scored(own_cache) in scored
 
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "pandora_audit"]
     run = subprocess.run([sys.executable, "-m", "torch.distributed.run", *launch, "run", *flags], timeout=120)
