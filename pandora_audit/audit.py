@@ -10,15 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from pandora_audit.attacks.registry import STRONGEST, Attack, find_attack, strongest_set
-from pandora_audit.cache import Cache
 from pandora_audit.canaries.canaries import Canaries, as_canaries
 from pandora_audit.errors import InputError, NotMeasurableError
 from pandora_audit.extraction.options import ExtractionOptions, find_ranker
-from pandora_audit.files import digest
 from pandora_audit.inputs import AuditOptions, Inputs
 from pandora_audit.models.model import Model, base_of, pair
 from pandora_audit.models.options import ModelOptions
-from pandora_audit.progress import Progress, silent
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.records import Data, Records
 from pandora_audit.results import (
@@ -34,9 +31,12 @@ from pandora_audit.results import (
     Stored,
     Strongest,
 )
-from pandora_audit.secrecy import guarded
-from pandora_audit.settings import Access
 from pandora_audit.stats.roc import Roc
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest
+from pandora_audit.support.progress import Progress, silent
+from pandora_audit.support.secrecy import guarded
+from pandora_audit.support.settings import Access
 
 if TYPE_CHECKING:
     from pandora_audit.examination import Examination

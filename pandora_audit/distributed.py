@@ -10,7 +10,7 @@ from pandora_audit.examination import Examination
 from pandora_audit.models.crew import Crew, every_rank_alive
 from pandora_audit.records.tokens import View
 from pandora_audit.release import Release
-from pandora_audit.secrecy import guarded
+from pandora_audit.support.secrecy import guarded
 
 _LONGEST_WAIT = datetime.timedelta(hours=12)
 

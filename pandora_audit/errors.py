@@ -48,3 +48,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing."""
     close = get_close_matches(word.lower(), [name for name in known if name != word], n=1)
     return f" Did you mean `{close[0]}`?" if close else ""
+
+
+def printable(text: str) -> str:
+    """Returns `text` as one inert line, with each character that a terminal would act on written as its escape.
+
+    A line break or an escape code in a name could otherwise forge a verdict, or give commands to a CI runner.
+    """
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from pandora_audit.cache import Cache
 from pandora_audit.models.model import Model
 from pandora_audit.models.token_stats import StatsStore, TokenStats, sequence_key
-from pandora_audit.progress import Progress
 from pandora_audit.records.tokens import Tokens, View
 from pandora_audit.stats.estimate import Ints
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.progress import Progress
 
 if TYPE_CHECKING:
     from pandora_audit.models.crew import Crew

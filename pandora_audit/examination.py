@@ -14,7 +14,6 @@ from pandora_audit.errors import InputError, NotMeasurableError
 from pandora_audit.evidence import Evidence
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.windows import find_windows
-from pandora_audit.files import digest
 from pandora_audit.inference import infer_view
 from pandora_audit.inputs import Inputs
 from pandora_audit.models import placement
@@ -28,6 +27,7 @@ from pandora_audit.records.tokens import Tokens, View
 from pandora_audit.results import Census, Cohort, Counts, Health, RecipeUsed, Side
 from pandora_audit.stats.estimate import Bools, Ints, effective_count
 from pandora_audit.stats.roc import Roc
+from pandora_audit.support.files import digest
 
 LONGEST_READ = 4096
 _FORMAT_PROBES = 32

@@ -12,7 +12,7 @@ from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.windows import find_windows
 from pandora_audit.records.overlap import OverlapIndex, words
 from pandora_audit.records.record import Record
-from pandora_audit.secrecy import guarded
+from pandora_audit.support.secrecy import guarded
 
 _CHUNK_ROWS = 1000
 

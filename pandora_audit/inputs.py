@@ -9,16 +9,16 @@ from typing import Any
 from pydantic import Field
 
 from pandora_audit.attacks.registry import Attack
-from pandora_audit.cache import Cache
 from pandora_audit.canaries.canaries import Canaries
 from pandora_audit.errors import InputError, Problems
-from pandora_audit.files import digest, file_digest
 from pandora_audit.models.model import Model
 from pandora_audit.models.options import ModelOptions
-from pandora_audit.progress import Progress
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.records import Records
-from pandora_audit.settings import Access, Settings
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest, file_digest
+from pandora_audit.support.progress import Progress
+from pandora_audit.support.settings import Access, Settings
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "numpy", "scikit-learn")
 

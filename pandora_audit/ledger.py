@@ -6,7 +6,6 @@ from pathlib import Path
 
 from pandora_audit.audit import Audit
 from pandora_audit.errors import InputError
-from pandora_audit.files import write_atomically
 from pandora_audit.gates.baseline import Entry, write_baseline
 from pandora_audit.gates.verdict import GateResult, Verdict, overall
 from pandora_audit.inputs import versions
@@ -17,6 +16,7 @@ from pandora_audit.reports.html import render_html
 from pandora_audit.reports.schema import Findings, Report
 from pandora_audit.reports.text import render_markdown
 from pandora_audit.results import Stored
+from pandora_audit.support.files import write_atomically
 
 REPORT_FILES = ("report.json", "report.html", "report.md")
 

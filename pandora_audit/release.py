@@ -18,9 +18,9 @@ from pandora_audit.inputs import AuditOptions
 from pandora_audit.models.checkpoint import epochs_of, holds_model
 from pandora_audit.models.model import Model, base_of
 from pandora_audit.policy import Flags, given_targets, model_at, read_policy
-from pandora_audit.progress import Progress, silent
 from pandora_audit.records.records import Records
-from pandora_audit.secrecy import guarded
+from pandora_audit.support.progress import Progress, silent
+from pandora_audit.support.secrecy import guarded
 
 PARTS = ("target", "base", "members", "holdout", "canaries")
 

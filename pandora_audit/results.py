@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from pandora_audit.errors import NotMeasurableError
-from pandora_audit.settings import Access
 from pandora_audit.stats.estimate import Bools, Estimate, Floats, fraction, largest
 from pandora_audit.stats.roc import Roc
+from pandora_audit.support.settings import Access
 
 
 class Stored(BaseModel):

@@ -12,9 +12,9 @@ from transformers import TrainerCallback
 
 from pandora_audit.canaries.canaries import SECRET_LETTERS, Canaries
 from pandora_audit.errors import InputError
-from pandora_audit.files import write_atomically
 from pandora_audit.records.recipe import RECIPE_FILE, Recipe, Training, WeightMark
-from pandora_audit.secrecy import guarded
+from pandora_audit.support.files import write_atomically
+from pandora_audit.support.secrecy import guarded
 
 _BATCH = 64
 _MARK_VALUES = 8

@@ -12,7 +12,7 @@ from safetensors.numpy import load
 
 from benchmarks import plain
 from pandora_audit import Audit
-from pandora_audit.cache import Cache
+from pandora_audit.support.cache import Cache
 from tests import tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from pandora_audit.evidence import Evidence
 from pandora_audit.models.gradients import input_gradients, weight_gradients, weights_of
-from pandora_audit.progress import tracked
 from pandora_audit.stats.estimate import Floats
+from pandora_audit.support.progress import tracked
 
 BALANCED_CHUNKS = 2000
 JL_PARTS, JL_SIZE = 8, 512

@@ -10,8 +10,8 @@ from pandora_audit.evidence import Evidence
 from pandora_audit.models.gradients import weights_of
 from pandora_audit.models.network import Network
 from pandora_audit.models.scoring import score
-from pandora_audit.progress import tracked
 from pandora_audit.stats.estimate import Floats
+from pandora_audit.support.progress import tracked
 
 
 def loss_rise(evidence: Evidence, *, copies: int, noise: float) -> Floats:

@@ -11,9 +11,9 @@ from pydantic import create_model
 
 from pandora_audit.errors import AuditError, InputError, NotMeasurableError, did_you_mean
 from pandora_audit.evidence import Evidence
-from pandora_audit.settings import ACCESS_LEVELS, Access, Settings
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner, cross_fit
+from pandora_audit.support.settings import ACCESS_LEVELS, Access, Settings
 
 STRONGEST = "strongest"
 _STRONGEST_SET = (

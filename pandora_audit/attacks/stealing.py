@@ -15,8 +15,8 @@ from pandora_audit.attacks.gradient_features import JL_SIZE, joined, logarithms,
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.evidence import Evidence
 from pandora_audit.models.kernels import product
-from pandora_audit.progress import tracked
 from pandora_audit.stats.estimate import Floats, Ints
+from pandora_audit.support.progress import tracked
 
 Oracle = Callable[[Ints], Tensor]
 """The (length, vocabulary) logits for one sequence. It is all that the attack may touch."""

@@ -15,8 +15,8 @@ from pydantic import Field
 from pandora_audit.errors import InputError
 from pandora_audit.records.records import Data, Records
 from pandora_audit.records.sources import File, Memory
-from pandora_audit.secrecy import guarded
-from pandora_audit.settings import Settings
+from pandora_audit.support.secrecy import guarded
+from pandora_audit.support.settings import Settings
 
 QUESTION = "Who looks after account {key}?"
 ANSWER = "The violet lantern ledger is kept by {secret}@example.com."

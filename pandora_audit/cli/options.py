@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pandora_audit.errors import AuditError, InputError
-from pandora_audit.secrecy import guarded
+from pandora_audit.support.secrecy import guarded
 
 if TYPE_CHECKING:
     from pandora_audit.release import Release

@@ -67,10 +67,10 @@ def init(
     \b
     pandora-audit init --target out/lora --members train.jsonl --holdout validation.jsonl
     """
-    from pandora_audit.files import write_atomically
     from pandora_audit.models.model import Model
     from pandora_audit.policy import Flags, Policy, given_targets
     from pandora_audit.records.records import Records
+    from pandora_audit.support.files import write_atomically
 
     if out.exists():
         raise InputError(f"{out} exists already. Edit it, or choose another --out.")

@@ -34,8 +34,8 @@ def split(
     \b
     pandora-audit split notes.jsonl --group patient_id --out data
     """
-    from pandora_audit.files import write_rows
-    from pandora_audit.records import split as splitting
+    from pandora_audit.remedies import split as splitting
+    from pandora_audit.support.files import write_rows
 
     paths = _unused(out / "members.jsonl", out / "holdout.jsonl")
     found = splitting.split(_records(data, config, columns, group), holdout, seed)
@@ -74,8 +74,8 @@ def canaries(
     """
     from pandora_audit.canaries.canaries import REPEATS, CanaryFile
     from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, template_like
-    from pandora_audit.files import write_atomically, write_rows
     from pandora_audit.records.records import Records
+    from pandora_audit.support.files import write_atomically, write_rows
 
     secrets, planted = _unused(out / "canaries.json", out / "planted.jsonl")
     records = Records([]) if data is None else _records(data, config, columns, None)

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from pandora_audit.attacks.registry import Attack, find_attack
-from pandora_audit.settings import Settings
+from pandora_audit.support.settings import Settings
 
 GENERATION_CLASSIFIERS = {"gen_logreg": "logreg", "gen_nn": "nn"}
 """Rankers fitted on true against generated suffixes, where the others are fitted on members against holdout records."""

@@ -15,15 +15,15 @@ import numpy as np
 
 from pandora_audit.audit import Audit
 from pandora_audit.errors import InputError, NotMeasurableError
-from pandora_audit.files import write_atomically
 from pandora_audit.gates.gate import DEFAULT_FPR
 from pandora_audit.health import attack_checks
 from pandora_audit.results import Cohort, Extraction, Membership
-from pandora_audit.secrecy import guarded
-from pandora_audit.settings import Settings
 from pandora_audit.stats.estimate import Estimate, Ints
 from pandora_audit.stats.paired import auc_change, fraction_change, tpr_change
 from pandora_audit.stats.roc import Roc
+from pandora_audit.support.files import write_atomically
+from pandora_audit.support.secrecy import guarded
+from pandora_audit.support.settings import Settings
 
 DEFAULT_BASELINE = "privacy-baseline.json"
 _EXACT_PLACES = 128  # the rest of a byte's range is spread evenly over the remaining places

@@ -13,11 +13,11 @@ from pandora_audit.gates.gate import Gate
 from pandora_audit.gates.verdict import GateResult, decide
 from pandora_audit.health import attack_checks, extraction_checks
 from pandora_audit.results import Check, Membership
-from pandora_audit.secrecy import guarded
 from pandora_audit.stats import paired, power
 from pandora_audit.stats.estimate import Estimate, effective_count, largest
 from pandora_audit.stats.exposure import CHANCE_BITS
 from pandora_audit.stats.roc import Roc
+from pandora_audit.support.secrecy import guarded
 
 
 @dataclass

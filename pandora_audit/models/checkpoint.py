@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pandora_audit.cache import Cache
 from pandora_audit.errors import InputError
-from pandora_audit.files import digest, file_stamp
 from pandora_audit.records.recipe import RECIPE_FILE, Training
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest, file_stamp
 
 _TOKENIZER_FILES = ["tokenizer.json", "*.model", "vocab.*", "*.tiktoken"]
 _FILES = [

@@ -6,7 +6,7 @@ import torch
 import xxhash
 
 from pandora_audit.errors import InputError
-from pandora_audit.files import digest
+from pandora_audit.support.files import digest
 
 if TYPE_CHECKING:
     from pandora_audit.models.model import Model

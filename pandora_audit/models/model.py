@@ -6,13 +6,13 @@ import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pandora_audit.cache import Cache
 from pandora_audit.errors import InputError
-from pandora_audit.files import digest
 from pandora_audit.models.checkpoint import Checkpoint
 from pandora_audit.models.options import ModelOptions
 from pandora_audit.models.token_stats import StatsStore
 from pandora_audit.records.recipe import Training
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest
 
 if TYPE_CHECKING:
     from pandora_audit.models.network import Network

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from pandora_audit.settings import Settings
+from pandora_audit.support.settings import Settings
 
 
 class ModelOptions(Settings):

@@ -9,8 +9,8 @@ import numpy as np
 import xxhash
 from safetensors.numpy import load, save
 
-from pandora_audit.cache import Cache
 from pandora_audit.stats.estimate import Bools, Floats, Ints
+from pandora_audit.support.cache import Cache
 
 _LAYOUT = 1
 _FLUSH_SECONDS = 5

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from pandora_audit.settings import Settings
+from pandora_audit.support.settings import Settings
 
 Role = Literal[
     "text", "prompt", "completion", "chosen", "messages", "tools", "instruction", "input", "output", "input_ids",

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pandora_audit.cache import Cache
 from pandora_audit.errors import InputError
-from pandora_audit.files import digest
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.record import Record
 from pandora_audit.records.shapes import Shaper
 from pandora_audit.records.sources import SUFFIXES, Memory, Source, locate
-from pandora_audit.secrecy import guarded
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest
+from pandora_audit.support.secrecy import guarded
 
 Data = str | os.PathLike[str] | Iterable[Any]
 """A path, a glob, `NAME:SPLIT`, a list of paths, a list of strings or dicts, a `Dataset` or a `DataFrame`."""

@@ -9,11 +9,11 @@ import numpy as np
 import xxhash
 
 from pandora_audit.errors import InputError, Problems
-from pandora_audit.progress import Progress, silent
 from pandora_audit.records.overlap import OverlapIndex, words
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.record import Record
 from pandora_audit.records.records import Records
+from pandora_audit.support.progress import Progress, silent
 
 _CHUNK_BYTES = 1 << 20
 

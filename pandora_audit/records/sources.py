@@ -14,10 +14,10 @@ from typing import IO, Any, Protocol
 
 import xxhash
 
-from pandora_audit.cache import Cache
 from pandora_audit.errors import InputError
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.tables import table_rows
+from pandora_audit.support.cache import Cache
 
 MAX_LINE_CHARACTERS = 64 << 20
 MAX_DOCUMENT_CHARACTERS = 512 << 20

@@ -7,8 +7,8 @@ import numpy as np
 from pandora_audit.audit import Audit
 from pandora_audit.reports.schema import AttackFinding, Curve, ExtractionFinding, Findings, Histogram
 from pandora_audit.results import Exposure, Extraction, Membership, Strongest
-from pandora_audit.secrecy import guarded
 from pandora_audit.stats.estimate import Floats
+from pandora_audit.support.secrecy import guarded
 
 _EXPOSED_ROWS = 10
 _BINS = 24

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pandora_audit.gates.verdict import GateResult, Verdict
 from pandora_audit.results import Check, Counts, Exposure, RecipeUsed, Stored
-from pandora_audit.settings import Access
 from pandora_audit.stats.estimate import Estimate
+from pandora_audit.support.settings import Access
 
 
 class Curve(Stored):

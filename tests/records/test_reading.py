@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pandora_audit import InputError, Records
-from pandora_audit.cache import Cache
 from pandora_audit.records import sources
 from pandora_audit.records.recipe import Recipe
+from pandora_audit.support.cache import Cache
 from tests.tiny import SENTINEL
 
 TEXTS = ["007", "NA", 'She said "no"; then, left.', "naïve 患者\nsecond line"]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pandora_audit import InputError, Records
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.sample import draw
-from pandora_audit.records.split import split
+from pandora_audit.remedies.split import split
 from tests import tiny
 
 TRAINED = tiny.texts(300, 1)

@@ -15,7 +15,7 @@ import xxhash
 from filelock import FileLock
 
 from pandora_audit.errors import InputError
-from pandora_audit.files import digest, file_digest, file_stamp, write_atomically
+from pandora_audit.support.files import digest, file_digest, file_stamp, write_atomically
 
 CACHE_VARIABLE = "PANDORA_AUDIT_CACHE"
 _SECTIONS = ("files", "locks", "results", "stats-", ".DS_Store")

@@ -1,0 +1,1 @@
+"""Plumbing that every other package uses: the cache, files, secrecy, settings and progress."""
