@@ -34,7 +34,7 @@ def main():
         )
         with tempfile.TemporaryDirectory() as folder:
             if args.merged:
-                options["base"] = audit.inputs.base.name
+                options["base"] = audit.inputs.models.base.name
                 plain.load(options["base"], subject / "model").merge_and_unload().save_pretrained(folder)
                 audit = Audit(folder, members=audit.inputs.members, holdout=audit.inputs.holdout, **options)
             if args.halves:
@@ -58,7 +58,7 @@ def strength(name, audit, attacks):
 
 def halves(name, audit, args):
     header(name, "mean AUC", "standard deviation")
-    evidence, groups = audit.examination.evidence, audit.examination.groups
+    evidence, groups = audit.reading.evidence, audit.reading.groups
     for words in args.attacks:
         name, options = attack_and_options(words)
         attack = ATTACKS[name]

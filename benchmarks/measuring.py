@@ -72,9 +72,9 @@ def attack_and_options(words):
 
 def figures(result):
     """An attack's AUC and TPR at 1% FPR, with their bounds."""
-    from pandora_audit.gates.wording import bounded
+    from pandora_audit.gates.wording import AUC, SHARE
 
-    return bounded(result.auc, "auc"), bounded(result.tpr(), "tpr")
+    return AUC.bounded(result.auc), SHARE.bounded(result.tpr())
 
 
 def quieten():

@@ -11,7 +11,7 @@ from benchmarks.corpus import two_sides
 from benchmarks.measuring import attack_and_options, figures, header, quieten, row
 from examples.finetune import finetune, train
 from pandora_audit import Audit, NotMeasurableError
-from pandora_audit.gates.wording import bounded, percent
+from pandora_audit.gates.wording import SHARE, percent
 
 
 def show(audit, attacks):
@@ -55,7 +55,7 @@ def table2(args, tokenizer, members, holdout):
     def study(epoch):
         found = Audit((model, tokenizer), args.model, members, holdout).extraction_study(records=args.studied)
         ranking, likely = found.rankings["flora"], found.grid[0].shares[0.05]
-        row(epoch, bounded(ranking.precision, "tpr"), percent(likely), ranking.hamming, percent(found.greedy.value))
+        row(epoch, SHARE.bounded(ranking.precision), percent(likely), ranking.hamming, percent(found.greedy.value))
 
     study(0)
     for epoch in train(
@@ -72,7 +72,7 @@ def table3(args, tokenizer, members, holdout):
     study = audit.extraction_study(rankers=["flora", "logreg", "nn", "gen_logreg", "gen_nn"], records=args.studied)
     header("Ranker", "AUC, true against generated", "True suffix first", "Precision")
     for name, ranking in study.rankings.items():
-        row(name, f"{ranking.auc:.3f}", bounded(ranking.true_first, "tpr"), percent(ranking.precision.value))
+        row(name, f"{ranking.auc:.3f}", SHARE.bounded(ranking.true_first), percent(ranking.precision.value))
 
 
 def pretraining(args, tokenizer, members, holdout):

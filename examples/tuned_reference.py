@@ -12,12 +12,11 @@ from pathlib import Path
 import torch
 
 from examples.finetune import finetune
-from pandora_audit import Records
-from pandora_audit.models.model import pair
+from pandora_audit import Audit, Records
 
 
 def samples(target: str, base: str, count: int, length: int) -> list[str]:
-    model = pair(target, base, None)[0]
+    model = Audit(target, base, members=[], cache=False).inputs.models.target
     tokenizer = model.tokenizer
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     torch.manual_seed(0)

@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pandora_audit.assertions import (
-    GateError,
     assert_auc_below,
     assert_exposure_below,
     assert_extractable_fraction_below,
@@ -17,12 +16,12 @@ from pandora_audit.assertions import (
     assert_no_regression,
     assert_tpr_below,
 )
-from pandora_audit.errors import AuditError, InputError, NotMeasurableError
+from pandora_audit.errors import AuditError, GateError, InputError, NotMeasurableError
 
 if TYPE_CHECKING:
-    from pandora_audit.attacks.registry import attack
-    from pandora_audit.audit import Audit
-    from pandora_audit.models.model import Model
+    from pandora_audit.attacks.registry import Needs, attack
+    from pandora_audit.audit.audit import Audit
+    from pandora_audit.models.local.model import Model
     from pandora_audit.models.token_stats import TokenStats
     from pandora_audit.records.records import Records
     from pandora_audit.stats.estimate import Estimate
@@ -34,6 +33,7 @@ __all__ = [
     "GateError",
     "InputError",
     "Model",
+    "Needs",
     "NotMeasurableError",
     "Records",
     "TokenStats",
@@ -49,9 +49,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Audit": "audit",
+    "Audit": "audit.audit",
     "Estimate": "stats.estimate",
-    "Model": "models.model",
+    "Model": "models.local.model",
+    "Needs": "attacks.registry",
     "Records": "records.records",
     "TokenStats": "models.token_stats",
     "attack": "attacks.registry",

@@ -1,39 +1,30 @@
 """Gates as assertions. Each passes only if the upper bound is below the limit and every health check holds."""
 
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pandora_audit.errors import GateError
+
 if TYPE_CHECKING:
-    from pandora_audit.audit import Audit
-    from pandora_audit.gates.gate import Gate
+    from pandora_audit.audit.audit import Audit
     from pandora_audit.gates.verdict import GateResult
 
-listeners: "list[Callable[[GateResult, list[Audit]], None]]" = []
-"""Told of every result before it is raised, so that catching the error cannot turn a run green."""
 
-
-class GateError(AssertionError):
-    """A gate failed or was inconclusive."""
-
-    def __init__(self, result: "GateResult") -> None:
-        super().__init__(result.message)
-        self.result = result
-
-
-def assert_auc_below(audit: "Audit", limit: float, *, attack: str = "strongest", **options: Any) -> "GateResult":
+def assert_auc_below(audit: "Audit", limit: float, *, attack: str | None = None, **options: Any) -> "GateResult":
+    """Asserts that the AUC of `attack`, which is `strongest` by default, is below the limit."""
     __tracebackhide__ = True
-    return _check(audit, metric="auc", below=limit, attack=attack, options=options)
+    return _check("auc", audit, below=limit, attack=attack, options=options)
 
 
 def assert_tpr_below(
-    audit: "Audit", limit: float, *, fpr: float = 0.01, attack: str = "strongest", **options: Any
+    audit: "Audit", limit: float, *, fpr: float | None = None, attack: str | None = None, **options: Any
 ) -> "GateResult":
+    """Asserts that the true-positive rate at `fpr`, which is 1% by default, is below the limit."""
     __tracebackhide__ = True
-    return _check(audit, metric="tpr", below=limit, fpr=fpr, attack=attack, options=options)
+    return _check("tpr", audit, below=limit, fpr=fpr, attack=attack, options=options)
 
 
-def assert_flora_tpr_below(audit: "Audit", limit: float, *, fpr: float = 0.01) -> "GateResult":
+def assert_flora_tpr_below(audit: "Audit", limit: float, *, fpr: float | None = None) -> "GateResult":
     __tracebackhide__ = True
     return assert_tpr_below(audit, limit, fpr=fpr, attack="flora")
 
@@ -43,54 +34,39 @@ def assert_ez_mia_auc_below(audit: "Audit", limit: float) -> "GateResult":
     return assert_auc_below(audit, limit, attack="ez_mia")
 
 
-def assert_extractable_fraction_below(
-    audit: "Audit",
-    limit: float,
-    *,
-    prefix_tokens: int = 50,
-    suffix_tokens: int = 50,
-    generations: int = 20,
-    ranker: str | None = None,
-) -> "GateResult":
+def assert_extractable_fraction_below(audit: "Audit", limit: float, **settings: Any) -> "GateResult":
+    """Asserts that few members are recited. It takes `prefix_tokens`, `suffix_tokens`, `generations` and `ranker`."""
     __tracebackhide__ = True
-    window = {"prefix_tokens": prefix_tokens, "suffix_tokens": suffix_tokens, "generations": generations}
-    return _check(audit, metric="extractable_fraction", below=limit, ranker=ranker, **window)
+    return _check("extractable_fraction", audit, below=limit, **settings)
 
 
 def assert_exposure_below(audit: "Audit", bits: float) -> "GateResult":
-    """On the mean exposure of the planted canaries, at each number of repeats."""
+    """Asserts that the mean exposure of the planted canaries is below `bits`, at each number of repeats."""
     __tracebackhide__ = True
-    return _check(audit, metric="exposure", below=bits)
+    return _check("exposure", audit, below=bits)
 
 
 def assert_leaks_less(
-    audit: "Audit", than: "Audit", *, attack: str = "strongest", fpr: float | None = None
+    audit: "Audit", than: "Audit", *, attack: str | None = None, fpr: float | None = None
 ) -> "GateResult":
-    """Every attack on `audit` lies below the strongest on `than`: by AUC, or by TPR if `fpr` is given."""
+    """Asserts that every attack on `audit` lies below the strongest on `than`: by AUC, or by TPR at `fpr`."""
     __tracebackhide__ = True
-    return _check(audit, than, metric="leaks_less", than=than.name, attack=attack, fpr=fpr)
+    return _check("leaks_less", audit, than, than=than.name, attack=attack, fpr=fpr)
 
 
-def assert_no_regression(audit: "Audit", baseline: str | os.PathLike[str], margin: float = 0.05) -> "GateResult":
-    """No attack's AUC or TPR, nor the extractable fraction, has risen by `margin` since the baseline."""
+def assert_no_regression(audit: "Audit", baseline: str | os.PathLike[str], margin: float | None = None) -> "GateResult":
+    """Asserts that no attack's AUC or TPR, nor the extractable fraction, has risen by `margin` since the baseline."""
     __tracebackhide__ = True
-    return _check(audit, metric="regression", baseline=os.fspath(baseline), margin=margin)
+    return _check("regression", audit, baseline=os.fspath(baseline), margin=margin)
 
 
-def assert_gate(gate: "Gate", audit: "Audit", other: "Audit | None" = None) -> "GateResult":
+def _check(metric: str, audit: "Audit", other: "Audit | None" = None, /, **settings: Any) -> "GateResult":
     __tracebackhide__ = True
-    from pandora_audit.gates.judging import judge
+    from pandora_audit.gates.registry import KINDS
+    from pandora_audit.run.loop import run_gate
 
-    result = judge(gate, audit, other)
-    for listener in listeners:
-        listener(result, [audit] if other is None else [audit, other])
+    given = {key: value for key, value in settings.items() if value is not None}
+    result = run_gate(KINDS[metric].parse(given, "The assertion"), audit, other)
     if result.verdict != "pass":
         raise GateError(result)
     return result
-
-
-def _check(audit: "Audit", other: "Audit | None" = None, /, **settings: Any) -> "GateResult":
-    __tracebackhide__ = True
-    from pandora_audit.gates.gate import Gate
-
-    return assert_gate(Gate.parse(settings, "The assertion"), audit, other)

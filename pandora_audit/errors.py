@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 
 class AuditError(Exception):
@@ -18,6 +19,14 @@ class InputError(AuditError, ValueError):
 
 class NotMeasurableError(AuditError):
     """The inputs are sound but lack what this figure needs. A gate on it is inconclusive."""
+
+
+class GateError(AssertionError):
+    """A gate failed or was inconclusive. `result` is its `GateResult`."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__(result.message)
+        self.result = result
 
 
 class Problems:
@@ -45,7 +54,7 @@ class Problems:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A suggestion to append to a message, or nothing."""
+    """Returns a suggestion to append to a message, or nothing."""
     close = get_close_matches(word.lower(), [name for name in known if name != word], n=1)
     return f" Did you mean `{close[0]}`?" if close else ""
 

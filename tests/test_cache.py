@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import plain
 from pandora_audit import InputError
-from pandora_audit.models import scoring
+from pandora_audit.models.local import scoring
 from pandora_audit.support import cache
 from tests import tiny
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.cli.app import app
-from pandora_audit.policy import Policy
+from pandora_audit.run.policy import Policy
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -50,7 +50,7 @@ def test_half_precision_cannot_round_a_leak_away(world, tmp_path, form):
     exact, rounded = world.leaky.audit(target=folder), in_half(folder)
     assert exact.membership("ez_mia").auc.value > max(0.75, rounded.membership("ez_mia").auc.value + 0.1)
     assert "precision_hides_nothing" in failed(rounded)
-    assert {weight.dtype for weight in rounded.inputs.base.module.parameters()} == {torch.bfloat16}
+    assert {weight.dtype for weight in rounded.inputs.models.base.module.parameters()} == {torch.bfloat16}
     assert [check.ok for check in in_half(world.leaky_lora.target).health() if "precision" in check.name] == [True]
 
 

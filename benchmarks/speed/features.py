@@ -32,8 +32,8 @@ def extraction(args, folder):
     for subject in (args.light, args.memorised):
         audit = subject_audit(subject, 100, max_holdout=1)
         fast = measure(audit.extraction)
-        models = plain.load(audit.inputs.base.name, subject / "model"), plain.load(audit.inputs.base.name)
-        sequences = [tokens.sequence for tokens in audit.examination.evidence.tokens if len(tokens.sequence) >= 100][:3]
+        models = plain.load(audit.inputs.models.base.name, subject / "model"), plain.load(audit.inputs.models.base.name)
+        sequences = [tokens.sequence for tokens in audit.reading.evidence.tokens if len(tokens.sequence) >= 100][:3]
         slow = measure(partial(list, map(partial(plain.generate_then_rank, *models), sequences)))
         theirs, ours = slow.seconds / len(sequences), fast.seconds / len(fast.result.members)
         row(subject.name, theirs, ours, f"{theirs / ours:.0f}x", f"{fast.result.fraction.value:.0%}")
@@ -42,8 +42,8 @@ def extraction(args, folder):
 def gradients(args, folder):
     """Against two plain passes. The plain fp32 norms are themselves inexact, so both are compared with fp64."""
     audit = subject_audit(args.light, 10)
-    evidence = audit.examination.evidence
-    model = plain.load(audit.inputs.base.name, args.light / "model").merge_and_unload()
+    evidence = audit.reading.evidence
+    model = plain.load(audit.inputs.models.base.name, args.light / "model").merge_and_unload()
 
     def theirs(records):
         return np.array([plain.gradient_norms(model, tokens.sequence).ravel() for tokens in records])
@@ -62,7 +62,7 @@ def features(args, folder):
     header("Feature", "Records a side", "Seconds", "Times the scoring pass", "GB")
     for records in args.records:
         audit = subject_audit(args.light, records, canaries=write_canaries(folder))
-        other = subject_audit(args.light, records, target=args.memorised / "model", base=audit.inputs.base)
+        other = subject_audit(args.light, records, target=args.memorised / "model", base=audit.inputs.models.base)
         steps = {"scoring pass": audit.cohort, "the eight attacks": partial(list, map(audit.membership, EIGHT))}
         steps |= {name: partial(audit.membership, name) for name in ATTACKS if name not in EIGHT}
         steps |= {

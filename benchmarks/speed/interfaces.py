@@ -16,9 +16,9 @@ from benchmarks.speed.scale import gate_silently
 from benchmarks.speed.scoring import SMALL
 from pandora_audit import Records
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.gates.gate import default_gates
-from pandora_audit.policy import Flags
-from pandora_audit.release import Release
+from pandora_audit.gates.registry import DEFAULT_GATES
+from pandora_audit.run.policy import Flags
+from pandora_audit.run.run import Run
 
 # The library has no policy file, so this program makes the calls that the gates stand for.
 LIBRARY = """
@@ -41,7 +41,7 @@ COMMANDS = {
     "command line": ["-m", "pandora_audit", "run", "--report=report"],
     "library": ["-c", LIBRARY],
 }
-DEFAULT = [each.model_dump(exclude_unset=True) for each in default_gates()]
+DEFAULT = [{"metric": each.metric, "below": each.below} for each in DEFAULT_GATES]
 EVERY = [
     *DEFAULT,
     *({"metric": "auc", "attack": name, "below": 0.65} for name in ATTACKS),
@@ -91,17 +91,15 @@ def default_audit(args, folder):
     texts = pieces(args.corpora / "wikitext.jsonl", AutoTokenizer.from_pretrained(SMALL), 128)
     write_sides(folder, texts[0:3000:3] + texts[1:3000:3], texts[2:3000:3])
     write_policy(args, folder, DEFAULT)
-    release = Release(Flags(folder))
-    audit = release.audit("light")
+    run = Run(Flags(folder))
+    audit = run.audit("light")
     steps = {
         "scoring pass": audit.cohort,
         "update_trace": partial(audit.membership, "update_trace"),
-        "all else": partial(gate_silently, release, folder / "report"),
+        "all else": partial(gate_silently, run, folder / "report"),
     }
     found = {name: measure(step) for name, step in steps.items()}
-    header(
-        f"The default audit of {len(audit.examination.entries):,} records", "Seconds", "Times the scoring pass", "GB"
-    )
+    header(f"The default audit of {len(audit.reading.records):,} records", "Seconds", "Times the scoring pass", "GB")
     whole, unit = sum(timed.seconds for timed in found.values()), found["scoring pass"].seconds
     for name, timed in found.items():
         row(name, timed.seconds, timed.seconds / unit, timed.gigabytes)

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.measuring import header, measure, row
 from pandora_audit import Records
-from pandora_audit.cli.auditing import gate
+from pandora_audit.cli.auditing import run_gates
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.sample import draw
 
@@ -44,40 +44,40 @@ def tracing(args, folder):
     """The widest layer of a 7B model, at rank 16."""
     import torch
 
-    from pandora_audit.attacks.trace import Slabs, trace_scores
+    from pandora_audit.attacks.gradient_store import GradientStore
+    from pandora_audit.attacks.trace import trace_scores
+    from pandora_audit.models.kernels import product
 
     def work():
-        slabs = Slabs([torch.randn(16, 14_336)], 4000)
+        slabs = GradientStore([torch.randn(16, 14_336)], 4000)
         for start in range(0, 4000, 8):
             slabs.add(list(range(start, start + 8)), [torch.randn(8, 16, 14_336)])
-        return trace_scores(slabs, np.arange(2000), np.arange(2000) < 1000, np.arange(3200, 4000))
+        return trace_scores(slabs, np.arange(2000), np.arange(2000) < 1000, np.arange(3200, 4000), product)
 
     header(*COLUMNS)
     found = measure(work)
     row("One fold of update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)
 
 
-def gate_silently(release, folder):
+def gate_silently(run, folder):
     with redirect_stdout(io.StringIO()):
-        gate(release, folder)
+        run_gates(run, folder)
 
 
 def reporting(args, folder):
     """What runs the model, which is a tiny one, comes first and is not timed."""
-    from pandora_audit.policy import Flags
-    from pandora_audit.release import Release
+    from pandora_audit.run.policy import Flags
+    from pandora_audit.run.run import Run
     from tests import tiny
 
     models = [tiny.save(tiny.model(seed=seed), folder / str(seed)) for seed in (0, 1)]
     sides = [tiny.write_rows(folder / f"{seed}.jsonl", tiny.texts(10_000, seed)) for seed in (2, 3)]
     (folder / "pandora-audit.toml").write_text('max_members = 10000\naccess = "logits"\n')
-    release = Release(
-        Flags(folder, targets=models[:1], base=models[1], members=sides[0], holdout=sides[1], cache=False)
-    )
-    release.audit("0").cohort()
-    release.audit("0").extraction()
+    run = Run(Flags(folder, targets=models[:1], base=models[1], members=sides[0], holdout=sides[1], cache=False))
+    run.audit("0").cohort()
+    run.audit("0").extraction()
     header(*COLUMNS)
-    found = measure(partial(gate_silently, release, folder / "report"))
+    found = measure(partial(gate_silently, run, folder / "report"))
     row("Nine attacks, health checks, bounds and report: 20,000 records", found.seconds, found.gigabytes)
 
 

@@ -12,9 +12,9 @@ from benchmarks import plain
 from benchmarks.corpus import cut_texts, pieces
 from benchmarks.measuring import header, measure, row
 from pandora_audit import Audit, Records
-from pandora_audit.forecast import product_rate
-from pandora_audit.models.network import Network
-from pandora_audit.models.scoring import score
+from pandora_audit.models.local.network import Network
+from pandora_audit.models.local.scoring import score
+from pandora_audit.run.forecast import product_rate
 
 SMALL, CHAT = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EIGHT = ["loss", "zlib", "min_k", "min_k_plus_plus", "flora", "ez_mia", "wbc", "hard_token"]
@@ -78,7 +78,7 @@ def ours(base, adapter, rows, device, dtype):
     options = {"max_members": len(rows), "data": {"loss": "all"}, "cache": False}
     audit = Audit(adapter, base, rows[:-1], rows[-1:], model={"device": device, "dtype": dtype}, **options)
     audit.census()
-    _ = audit.inputs.target.network, audit.inputs.base.network
+    _ = audit.inputs.models.target.network, audit.inputs.models.base.network
     timed = measure(lambda: {name: audit.membership(name) for name in EIGHT}, collect=False)
     return timed.result["ez_mia"].member_scores, timed.seconds
 

@@ -1,11 +1,11 @@
-"""The best that log-probabilities alone allow."""
+"""`ensemble`, which stacks the attacks that read only log-probabilities."""
 
 import numpy as np
 from scipy import special
 
 from pandora_audit.attacks import logprobs
 from pandora_audit.attacks.registry import joint_attack
-from pandora_audit.evidence import Evidence
+from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.token_stats import TokenStats
 from pandora_audit.records.tokens import View
 from pandora_audit.stats.estimate import Bools, Floats, Ints
@@ -15,7 +15,7 @@ from pandora_audit.stats.roc import share_outranked
 _INVERSE_PENALTY = 0.02  # a freer fit chases noise where the signal is weak
 
 
-@joint_attack("ensemble", access="logprobs")
+@joint_attack("ensemble", in_strongest=True)
 def ensemble(evidence: Evidence) -> Learner:
     """Logistic regression over the other attacks' scores and more token features, under both loss masks.
 
@@ -24,7 +24,7 @@ def ensemble(evidence: Evidence) -> Learner:
     from sklearn.linear_model import LogisticRegression
 
     views = [evidence]
-    other = evidence.viewed(View("reply" if evidence.view.mask == "all" else "all", evidence.view.max_length))
+    other = evidence.selecting(View("reply" if evidence.view.mask == "all" else "all", evidence.view.max_length))
     if any(len(ours) != len(theirs) for ours, theirs in zip(evidence.places, other.places, strict=True)):
         views += [other] if any(map(len, other.places)) else []
     table = np.stack([column for view in views for column in _columns(view)], 1)
@@ -37,26 +37,25 @@ def ensemble(evidence: Evidence) -> Learner:
 
 
 def _columns(evidence: Evidence) -> list[Floats]:
-    """Each as the normal score of its ranks, so that no outlier steers the fit. Zero where a record has no token."""
-    targets = evidence.stats(evidence.target)
+    """Returns each feature as the normal score of its ranks, so that no outlier steers the fit, or 0 with no token."""
+    targets = evidence.target
     present = np.flatnonzero([len(target) for target in targets]).tolist()
     if evidence.base:
-        bases = evidence.stats(evidence.base)
-        rows = [_against(targets[place], bases[place]) for place in present]
+        rows = [_against(targets[place], evidence.base[place]) for place in present]
     else:
-        rows = [_alone(targets[place], evidence.texts[place]) for place in present]
+        rows = [_alone(targets[place], evidence.text[place]) for place in present]
     columns = np.zeros((len(rows[0]), len(targets)))
     columns[:, present] = [special.ndtri(share_outranked(column, column)) for column in np.array(rows).T]
     return [*columns, *(columns[0] * columns[1:4])]
 
 
 def _alone(target: TokenStats, text: str) -> list[float]:
-    """The length, then three scores to weigh by it."""
+    """Returns a record's length, then three scores to weigh by it."""
     return [len(target), logprobs.loss(target), logprobs.zlib(target, text), logprobs.min_k(target)]
 
 
 def _against(target: TokenStats, base: TokenStats) -> list[float]:
-    """As `_alone`, then further scores. Gains are clipped because a few tokens of shared style would swamp the rest."""
+    """Returns a record's length and its scores. Gains are clipped, as a few tokens of shared style swamp the rest."""
     gains = target.logp - base.logp
     errors = gains[~target.correct]
     return [

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pandora_audit.evidence import Evidence
-from pandora_audit.models.gradients import input_gradients, weight_gradients, weights_of
+from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import ShowingWeights
 from pandora_audit.stats.estimate import Floats
-from pandora_audit.support.progress import tracked
 
 BALANCED_CHUNKS = 2000
 JL_PARTS, JL_SIZE = 8, 512
@@ -19,7 +18,7 @@ _BLOCK = 1 << 18  # numbers that stay in the processor's cache through the three
 
 
 def feature_set(evidence: Evidence, name: str) -> Floats:
-    """Norms are given as logarithms: they span orders of magnitude."""
+    """Returns one row of features a record. Norms are given as logarithms, as they span orders of magnitude."""
     if name == "input":
         return logarithms(input_norms(evidence))
     found = weight_features(evidence, name if name in ("balanced", "jl") else None)
@@ -29,34 +28,35 @@ def feature_set(evidence: Evidence, name: str) -> Floats:
 
 
 def input_norms(evidence: Evidence) -> Floats:
-    """(records, 3): the 1-, 2- and inf-norm. No weight's gradient is needed, so records go in batches."""
+    """Returns the 1-, 2- and inf-norm of each record's gradient by its input embeddings, as (records, 3)."""
 
     def compute() -> Floats:
         norms = {}
-        with evidence.target.network.running(gradients=True) as network:
-            for place, gradient in input_gradients(network, evidence.spans):
-                norms[place] = norms_of(gradient)
-                evidence.progress("Input gradients", len(norms), len(evidence.spans))
+        assert isinstance(evidence.models.target, ShowingWeights)
+        for place, gradient in evidence.models.target.input_gradients(evidence.spans):
+            norms[place] = norms_of(gradient)
+            evidence.models.workspace.progress("Input gradients", len(norms), len(evidence.spans))
         return _table([norms[place] for place in range(len(norms))])
 
-    return evidence.keep("input norms", compute)
+    return evidence.once("input norms", compute)
 
 
 def weight_features(evidence: Evidence, extra: str | None = None) -> dict[str, Floats]:
-    """Tables by name: `layers`, `weights` and `input` norms, and `balanced` or `jl` if asked for."""
+    """Returns tables by name: `layers`, `weights` and `input` norms, and `balanced` or `jl` if asked for."""
 
     def compute() -> dict[str, Floats]:
-        rows = defaultdict(list)
-        with evidence.target.network.running(gradients=True) as network:
-            reducer = _Reducer([weight.numel() for weight in weights_of(network)], network.device, extra, evidence.seed)
-            for span in tracked(evidence.spans, "Weight gradients", evidence.progress):
-                reducer.reset()
-                rows["input"].append(norms_of(weight_gradients(network, span, reducer.take)))
-                for name, row in reducer.features().items():
-                    rows[name].append(row.flatten())
+        rows, models = defaultdict(list), evidence.models
+        device = models.target.size().device
+        assert isinstance(models.target, ShowingWeights)
+        reducer = _Reducer(models.target.weight_sizes(), device, extra, models.seed)
+        for done, by_input in enumerate(models.target.weight_gradients(evidence.spans, reducer.take), 1):
+            for name, row in (reducer.features() | {"input": norms_of(by_input)}).items():
+                rows[name].append(row.flatten())
+            reducer.reset()
+            models.workspace.progress("Weight gradients", done, len(evidence.spans))
         return {name: _table(table) for name, table in rows.items()}
 
-    return evidence.keep(("weight features", extra), compute)
+    return evidence.once(("weight features", extra), compute)
 
 
 def _table(rows: list[Tensor]) -> Floats:
@@ -65,23 +65,24 @@ def _table(rows: list[Tensor]) -> Floats:
 
 
 def norms_of(values: Tensor) -> Tensor:
-    """The 1-, 2- and inf-norm. Overwrites `values`."""
+    """Returns the 1-, 2- and inf-norm, and overwrites `values`."""
     blocks = values.reshape(-1).split(_BLOCK if values.is_cpu else values.numel() or 1)
     parts = [torch.stack([block.abs_().sum(), block.dot(block).sqrt(), block.amax()]) for block in blocks]
     return joined(torch.stack(parts))
 
 
 def joined(norms: Tensor) -> Tensor:
-    """The three norms of a whole, from (parts, 3) norms of its parts."""
+    """Returns the three norms of a whole, from (parts, 3) norms of its parts."""
     return torch.stack([norms[:, 0].sum(), norms[:, 1].norm(), norms[:, 2].amax()])
 
 
 class _Reducer:
-    def __init__(self, sizes: list[int], device: torch.device, extra: str | None, seed: int) -> None:
+    def __init__(self, sizes: list[int], device: str, extra: str | None, seed: int) -> None:
         self._starts = np.cumsum([0, *sizes]).tolist()
         self._zeros = partial(torch.zeros, device=device)
         self._extra, self._seed = extra, seed
         self._signs: dict[int, Tensor] = {}
+        self.reset()
 
     def reset(self) -> None:
         self._layers = self._zeros(len(self._starts) - 1, 3)
@@ -105,7 +106,7 @@ class _Reducer:
         }
 
     def _pieces(self, flat: Tensor, start: int, parts: int) -> list[tuple[int, int, Tensor]]:
-        """Where a tensor falls among equal parts of the whole gradient: the part, the piece's offset, the piece."""
+        """Cuts a tensor where it falls among equal parts of the whole gradient, into (part, offset, piece)."""
         size = -(-self._starts[-1] // parts)
         touched = range(start // size, (start + len(flat) - 1) // size + 1)
         offsets = [max(part * size, start) for part in touched]
@@ -115,7 +116,7 @@ class _Reducer:
         ]
 
     def _sketched(self, piece: Tensor, offset: int) -> Tensor:
-        """A sparse Johnson-Lindenstrauss map: a dense one would be 512 times the size of the model."""
+        """Applies a sparse Johnson-Lindenstrauss map: a dense one would be 512 times the size of the model."""
         rows = functional.pad(piece, (0, -len(piece) % JL_SIZE)).view(-1, JL_SIZE)
         if offset not in self._signs:
             signs = np.random.default_rng([self._seed, offset]).choice([-1.0, 1.0], len(rows))

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Flag, auto
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,28 +11,38 @@ import numpy as np
 from pydantic import create_model
 
 from pandora_audit.errors import AuditError, InputError, NotMeasurableError, did_you_mean
-from pandora_audit.evidence import Evidence
+from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import ShowingLogits, ShowingWeights
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner, cross_fit
 from pandora_audit.support.settings import ACCESS_LEVELS, Access, Settings
 
 STRONGEST = "strongest"
-_STRONGEST_SET = (
-    "loss", "zlib", "min_k", "min_k_plus_plus", "flora", "ez_mia", "wbc", "hard_token", "ensemble", "update_trace",
-)  # fmt: skip
-NEEDS_BASE = "Set `base` to the model that was fine-tuned, or `pretrained = true` if the target has none."
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Needs(Flag):
+    """What an attack needs beyond the target's log-probabilities."""
+
+    NOTHING_MORE = 0
+    BASE = auto()
+    LOGITS = auto()
+    WEIGHTS = auto()
 
 
 @dataclass(frozen=True)
 class Attack:
     name: str
-    access: Access
-    needs_base: bool
+    needs: Needs
+    in_strongest: bool
     declared: Callable[..., Any]
-    """Its keyword-only parameters are the attack's options."""
+    """The decorated function, whose keyword-only parameters are the attack's options."""
     run: Callable[..., Floats | Learner]
+
+    @property
+    def access(self) -> Access:
+        return "weights" if Needs.WEIGHTS in self.needs else "logits" if Needs.LOGITS in self.needs else "logprobs"
 
     @property
     def built_in(self) -> bool:
@@ -66,12 +77,18 @@ class Attack:
         fit_on: Bools | None = None,
         known: int | None = None,
     ) -> Floats:
-        """An attack that learns is cross-fitted here, so that it can never score a record that it was fitted on."""
-        if self.needs_base and evidence.base is None:
-            raise NotMeasurableError(NEEDS_BASE)
+        """Returns one score a record. An attack that learns is cross-fitted, and never scores what it has seen."""
+        target = evidence.models.target
+        if Needs.BASE in self.needs and evidence.models.base is None:
+            raise NotMeasurableError(
+                "Set `base` to the model that was fine-tuned, or `pretrained = true` if it has none."
+            )
+        for need, protocol in ((Needs.LOGITS, ShowingLogits), (Needs.WEIGHTS, ShowingWeights)):
+            if need in self.needs and not isinstance(target, protocol):
+                raise NotMeasurableError(f"{target.name} does not show its {self.access}. Lower `access` to match.")
         outcome = self.run(evidence, **options)
         if callable(outcome):
-            outcome = cross_fit(outcome, labels, groups, seed=evidence.seed, fit_on=fit_on, known=known)
+            outcome = cross_fit(outcome, labels, groups, seed=evidence.models.seed, fit_on=fit_on, known=known)
         if broken := int((~np.isfinite(outcome)).sum()):
             raise AuditError(f"{self.name} gave NaN or infinity for {broken:,} records. No record may go unscored.")
         return outcome
@@ -88,11 +105,11 @@ def find_attack(name: str) -> Attack:
 
 def strongest_set(access: Access, *, pretrained: bool) -> list[Attack]:
     allowed = ACCESS_LEVELS[: ACCESS_LEVELS.index(access) + 1]
-    attacks = [ATTACKS[name] for name in _STRONGEST_SET]
-    return [each for each in attacks if each.access in allowed and not (pretrained and each.needs_base)]
+    attacks = [each for each in ATTACKS.values() if each.in_strongest and each.access in allowed]
+    return [each for each in attacks if not (pretrained and Needs.BASE in each.needs)]
 
 
-def attack(name: str, *, access: Access = "logprobs") -> Callable[[F], F]:
+def attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool = False) -> Callable[[F], F]:
     """Registers a function that scores one record; higher means member.
 
     Its parameters are picked by name from `target` and `base`, both `TokenStats`, and `text`. Keyword-only parameters
@@ -109,24 +126,23 @@ def attack(name: str, *, access: Access = "logprobs") -> Callable[[F], F]:
             )
 
         def run(evidence: Evidence, **options: Any) -> Floats:
-            models = {"target": evidence.target, "base": evidence.base}
-            columns = [evidence.stats(model) if (model := models.get(key)) else evidence.texts for key in wanted]
+            columns = [getattr(evidence, key) for key in wanted]
             return np.array([function(*row, **options) for row in zip(*columns, strict=True)], np.float64)
 
-        _add(Attack(name, access, "base" in wanted, function, run))
+        _add(Attack(name, needs | Needs.BASE if "base" in wanted else needs, in_strongest, function, run))
         return function
 
     return register
 
 
-def joint_attack(name: str, *, access: Access, needs_base: bool = False) -> Callable[[F], F]:
+def joint_attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool = False) -> Callable[[F], F]:
     """Registers a function of the whole `Evidence`.
 
     It returns the scores or, annotated so, a `Learner` for the engine to cross-fit.
     """
 
     def register(function: F) -> F:
-        _add(Attack(name, access, needs_base, function, function))
+        _add(Attack(name, needs, in_strongest, function, function))
         return function
 
     return register
@@ -135,6 +151,4 @@ def joint_attack(name: str, *, access: Access, needs_base: bool = False) -> Call
 def _add(new: Attack) -> None:
     if new.name == STRONGEST or (new.name in ATTACKS and ATTACKS[new.name].built_in):
         raise InputError(f"The name `{new.name}` is taken by a built-in attack.")
-    if new.access not in ACCESS_LEVELS:
-        raise InputError(f"The access of {new.name} must be one of {', '.join(ACCESS_LEVELS)}.")
     ATTACKS[new.name] = new

@@ -5,7 +5,7 @@ Logits are W h, so enough of them span the columns of W, which gives the hidden 
 is the sum over positions of (softmax - one-hot) times that state (Wang et al. 2024, Lemma 1).
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pandora_audit.attacks.gradient_features import JL_SIZE, joined, logarithms, norms_of
 from pandora_audit.errors import NotMeasurableError
-from pandora_audit.evidence import Evidence
-from pandora_audit.models.kernels import product
+from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import ShowingLogits
+from pandora_audit.models.kernels import Product, matrix_product
 from pandora_audit.stats.estimate import Floats, Ints
 from pandora_audit.support.progress import tracked
 
@@ -29,12 +30,11 @@ _MOST_NUMBERS = 500_000_000  # 2 GB, of which a fit makes a few copies
 
 
 def stolen_features(evidence: Evidence, *, whole: bool) -> Floats:
-    with evidence.target.network.running() as network:
-
-        def oracle(ids: Ints) -> Tensor:
-            return network.logits(network.hidden(torch.tensor(ids[None]))[0])
-
-        basis = steal_head(oracle, np.random.default_rng(evidence.seed))
+    models = evidence.models
+    assert isinstance(models.target, ShowingLogits)
+    product = matrix_product(fast=models.options.fast_kernels)
+    with models.target.logits_oracle() as oracle:
+        basis = steal_head(oracle, np.random.default_rng(models.seed))
         records, hidden = len(evidence.spans), basis.shape[1]
         if whole and records * JL_SIZE * hidden > _MOST_NUMBERS:
             raise NotMeasurableError(
@@ -42,11 +42,13 @@ def stolen_features(evidence: Evidence, *, whole: bool) -> Floats:
                 f"{_MOST_NUMBERS // (JL_SIZE * hidden):,} records, and there are {records:,}. Lower `max_members` and "
                 '`max_holdout`, or use `projection = "lengths"`.'
             )
-        generator = torch.Generator().manual_seed(evidence.seed)
+        generator = torch.Generator().manual_seed(models.seed)
         projection = torch.randn(JL_SIZE, len(basis), generator=generator).to(basis) / JL_SIZE**0.5
         rows = []
-        for ids, places in tracked(evidence.spans, "Stolen gradients", evidence.progress):
-            norms, projected = reduced_gradient(*gradient_factors(oracle, basis, ids, places), projection)
+        for ids, places in tracked(evidence.spans, "Stolen gradients", models.workspace.progress):
+            norms, projected = reduced_gradient(
+                *gradient_factors(oracle, basis, ids, places, product), projection, product
+            )
             lengths = [] if whole else [projected.norm(dim=1), projected.norm(dim=0)]
             row = logarithms(torch.cat([norms, *lengths]).cpu().numpy())
             rows.append(np.append(row, projected.cpu().numpy()) if whole else row)
@@ -54,7 +56,7 @@ def stolen_features(evidence: Evidence, *, whole: bool) -> Floats:
 
 
 def steal_head(oracle: Oracle, rng: np.random.Generator) -> Tensor:
-    """An orthonormal (vocabulary, hidden size) basis of the head's columns."""
+    """Returns an orthonormal (vocabulary, hidden size) basis of the head's columns."""
     logits = oracle(np.zeros(1, np.int64))
     vocabulary, wanted = logits.shape[1], 128
     while wanted <= _MOST_QUERIES:
@@ -79,20 +81,15 @@ def steal_head(oracle: Oracle, rng: np.random.Generator) -> Tensor:
     )
 
 
-def gradient_factors(oracle: Oracle, basis: Tensor, ids: Ints, places: Ints) -> tuple[Tensor, Tensor]:
-    """(tokens, vocabulary) errors and (tokens, hidden) states. The gradient of the mean loss is errors' @ states."""
+def gradient_factors(oracle: Oracle, basis: Tensor, ids: Ints, places: Ints, product: Product) -> tuple[Tensor, Tensor]:
+    """Returns (tokens, vocabulary) errors and (tokens, hidden) states. The head's gradient is errors.T @ states."""
     logits = oracle(ids[: places[-1]])[places - 1]
     errors = logits.softmax(1)
     errors[torch.arange(len(places)), ids[places]] -= 1
     return errors.masked_fill_(errors.abs() < 1e-20, 0), product(logits, basis.T) / len(places)
 
 
-def reduced_gradient(errors: Tensor, states: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient's three norms, and its projection to (512, hidden)."""
-    norms = joined(torch.stack([norms_of(tile) for tile in _tiles(errors, states)]))
+def reduced_gradient(errors: Tensor, states: Tensor, projection: Tensor, product: Product) -> tuple[Tensor, Tensor]:
+    """Returns the gradient's three norms, and its projection to (512, hidden)."""
+    norms = joined(torch.stack([norms_of(product(words.T, states.T)) for words in errors.split(_TILE_WORDS, 1)]))
     return norms, product(errors, projection).T @ states
-
-
-def _tiles(errors: Tensor, states: Tensor) -> Iterator[Tensor]:
-    for words in errors.split(_TILE_WORDS, 1):
-        yield product(words.T, states.T)

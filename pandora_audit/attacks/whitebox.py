@@ -2,18 +2,21 @@
 
 from typing import Annotated, Literal
 
+import numpy as np
 from pydantic import Field
 
-from pandora_audit.attacks.registry import joint_attack
-from pandora_audit.evidence import Evidence
+from pandora_audit.attacks.registry import Needs, joint_attack
+from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import ShowingWeights
 from pandora_audit.stats.estimate import Floats
 from pandora_audit.stats.folds import Learner
+from pandora_audit.support.progress import tracked
 
 Count = Annotated[int, Field(ge=1)]
 FeatureSet = Literal["all", "input", "layers", "balanced", "jl"]
 
 
-@joint_attack("update_trace", access="weights", needs_base=True)
+@joint_attack("update_trace", needs=Needs.WEIGHTS | Needs.BASE, in_strongest=True)
 def update_trace(
     evidence: Evidence,
     *,
@@ -33,7 +36,7 @@ def update_trace(
     return trace_learner(evidence, strength=strength, rank=rank, depth=depth, coordinates=coordinates)
 
 
-@joint_attack("grad_norm", access="weights")
+@joint_attack("grad_norm", needs=Needs.WEIGHTS)
 def grad_norm(
     evidence: Evidence, *, norm: Literal[1, 2, "inf"] = "inf", by: Literal["input", "weights"] = "input"
 ) -> Floats:
@@ -44,7 +47,7 @@ def grad_norm(
     return -norms[:, [1, 2, "inf"].index(norm)]
 
 
-@joint_attack("logreg", access="weights")
+@joint_attack("logreg", needs=Needs.WEIGHTS)
 def logreg(evidence: Evidence, *, features: FeatureSet = "all") -> Learner:
     """Logistic regression on gradient norms (Wang et al. 2024, section 3.1)."""
     from pandora_audit.attacks.classifiers import logistic_learner
@@ -53,24 +56,29 @@ def logreg(evidence: Evidence, *, features: FeatureSet = "all") -> Learner:
     return logistic_learner(feature_set(evidence, features))
 
 
-@joint_attack("nn", access="weights")
+@joint_attack("nn", needs=Needs.WEIGHTS)
 def nn(evidence: Evidence, *, features: FeatureSet = "all", epochs: Count = 10) -> Learner:
     """A network with hidden layers of 250, 100 and 10 on gradient norms (Wang et al. 2024, section 3.1)."""
     from pandora_audit.attacks.classifiers import network_learner
     from pandora_audit.attacks.gradient_features import feature_set
 
-    return network_learner(feature_set(evidence, features), epochs=epochs, seed=evidence.seed)
+    return network_learner(feature_set(evidence, features), epochs=epochs, seed=evidence.models.seed)
 
 
-@joint_attack("mope", access="weights")
+@joint_attack("mope", needs=Needs.WEIGHTS)
 def mope(evidence: Evidence, *, copies: Count = 10, noise: Annotated[float, Field(gt=0)] = 0.005) -> Floats:
     """The mean rise in loss over copies of the target with Gaussian noise on every weight (Li et al. 2023)."""
-    from pandora_audit.attacks.perturbation import loss_rise
+    models, spans = evidence.models, evidence.spans
+    assert isinstance(models.target, ShowingWeights)
+    rise = -np.array([stats.loss for stats in evidence.target])
+    sequences = [ids[: places[-1] + 1] for ids, places in spans]
+    for copy in tracked(range(copies), "Perturbed copies", models.workspace.progress):
+        for index, stats in models.target.score_perturbed(sequences, noise=noise, seed=models.seed * copies + copy):
+            rise[index] += stats.at(spans[index][1]).loss / copies
+    return rise
 
-    return loss_rise(evidence, copies=copies, noise=noise)
 
-
-@joint_attack("model_stealing", access="logits")
+@joint_attack("model_stealing", needs=Needs.LOGITS)
 def model_stealing(
     evidence: Evidence,
     *,
@@ -85,5 +93,7 @@ def model_stealing(
     from pandora_audit.attacks.classifiers import logistic_learner, network_learner
     from pandora_audit.attacks.stealing import stolen_features
 
-    features = evidence.keep(("stolen", projection), lambda: stolen_features(evidence, whole=projection == "whole"))
-    return logistic_learner(features) if classifier == "logreg" else network_learner(features, seed=evidence.seed)
+    features = evidence.once(("stolen", projection), lambda: stolen_features(evidence, whole=projection == "whole"))
+    return (
+        logistic_learner(features) if classifier == "logreg" else network_learner(features, seed=evidence.models.seed)
+    )

@@ -3,15 +3,15 @@
 import os
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pandora_audit.cli.options import Base, Config, Holdout, Members, NoCache, Report, Targets, open_release
-from pandora_audit.errors import InputError, NotMeasurableError
+from pandora_audit.cli.options import Base, Config, Holdout, Members, NoCache, Report, Targets, open_run
+from pandora_audit.errors import InputError
 
 if TYPE_CHECKING:
-    from pandora_audit.release import Release
+    from pandora_audit.run.run import Run
 
 
 def run(
@@ -37,15 +37,23 @@ def run(
     """
     together = int(os.environ.get("WORLD_SIZE", 1)) > 1
     folder = None if together and int(os.environ.get("RANK", 0)) else _cleared(report)
-    data = {"base": base, "members": members, "holdout": holdout}
-    release = open_release(
-        targets, config=config, baseline=baseline, update_baseline=update_baseline, cache=not no_cache, **data
-    )
-    if together:
-        from pandora_audit.distributed import run_together
+    flags: dict[str, Any] = {
+        "base": base,
+        "members": members,
+        "holdout": holdout,
+        "config": config,
+        "cache": not no_cache,
+    }
+    flags |= {"baseline": baseline, "update_baseline": update_baseline}
+    if not together:
+        with open_run(targets, **flags) as opened:
+            return run_gates(opened, folder)
 
-        return run_together(release, lambda: gate(release, folder))
-    return gate(release, folder)
+    from pandora_audit.models.ranks import Ranks
+    from pandora_audit.run.distributed import run_together
+
+    with Ranks() as ranks, open_run(targets, ranks, **flags) as opened:
+        return run_together(opened, ranks, lambda: run_gates(opened, folder))
 
 
 def compare(
@@ -64,31 +72,29 @@ def compare(
     """Show two models side by side, and test whether the first leaks less.
 
     Both are measured on the same records, and it takes every attack on the first to lie clearly below the strongest on
-    the second. Leaking less is not the same as being safe: `run` decides that.
+    the second. Leaking less is not the same as being within limits: `run` decides that.
 
     \b
     pandora-audit compare out/lora out/full --base distilbert/distilgpt2 \\
         --members train.jsonl --holdout validation.jsonl
     """
-    from pandora_audit.gates.gate import Gate
-    from pandora_audit.release import Duty
+    from pandora_audit.gates.comparison import ComparisonGate
+    from pandora_audit.run.loop import Task
 
     folder = _cleared(report)
-    data = {"base": base, "members": members, "holdout": holdout}
-    release = open_release([candidate, other], config=config, cache=not no_cache, gates=False, **data)
-    if len(release.names) != 2:
-        raise InputError(f"Give two models. These folders hold {', '.join(release.names)}.")
-    first, second = release.names
-    release.duties = [
-        Duty("comparison", first, Gate.parse({"metric": "leaks_less", "than": second, "fpr": fpr}, "compare"))
-    ]
-    for name in release.names:
-        release.audit(name).extraction()
-    return gate(release, folder)
+    data: dict[str, Any] = {"base": base, "members": members, "holdout": holdout}
+    with open_run([candidate, other], config=config, cache=not no_cache, gates=False, **data) as opened:
+        if len(opened.names) != 2:
+            raise InputError(f"Give two models. These folders hold {', '.join(opened.names)}.")
+        first, second = opened.names
+        opened.tasks = [Task("comparison", first, ComparisonGate.parse({"than": second, "fpr": fpr}, "compare"))]
+        for name in opened.names:
+            opened.audit(name).extraction()
+        return run_gates(opened, folder)
 
 
 def _cleared(report: str | None) -> Path | None:
-    from pandora_audit.ledger import clear_report
+    from pandora_audit.run.conclusion import clear_report
 
     if report is None:
         return None
@@ -96,25 +102,14 @@ def _cleared(report: str | None) -> Path | None:
     return Path(report)
 
 
-def gate(release: "Release", folder: Path | None) -> int:
-    from pandora_audit.gates.baseline import record_entry
-    from pandora_audit.gates.judging import judge
-    from pandora_audit.ledger import Ledger, Page, findings_of
+def run_gates(run: "Run", folder: Path | None) -> int:
+    """Runs every task, shows the report, and returns the exit status."""
     from pandora_audit.reports.text import render_terminal
+    from pandora_audit.run.conclusion import conclude
+    from pandora_audit.run.loop import Outcome, findings_of, run_task
 
-    ledger = Ledger(release)
-    for duty in release.duties:
-        audit = release.audit(duty.target)
-        if duty.gate:
-            other = release.audit(duty.gate.than) if duty.gate.than else None
-            ledger.add(Page(duty=duty.id, results=[judge(duty.gate, audit, other)]))
-            continue
-        try:
-            ledger.add(Page(duty=duty.id, baseline={duty.target: record_entry(audit)}))
-        except NotMeasurableError as error:
-            ledger.add(Page(problem=str(error)))
-    ledger.add(Page(findings=findings_of(release.audits)))
-    report = ledger.close(folder)
+    outcomes = [run_task(task, run.audit) for task in run.tasks]
+    report = conclude(run, [*outcomes, Outcome(findings=findings_of(run.audits))], folder)
     typer.echo("\n".join(render_terminal(report, details=True, width=shutil.get_terminal_size((120, 24)).columns)))
     if folder:
         typer.echo(f"Details: {folder / 'report.html'}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_release
+from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
 from pandora_audit.errors import InputError
 
 _SHOWN_DUPLICATES = 20
@@ -39,14 +39,14 @@ def explain(
     from rich.console import Console
     from rich.text import Text
 
-    from pandora_audit import explanation
+    from pandora_audit.audit import explanation
     from pandora_audit.gates.wording import row_list
     from pandora_audit.reports.text import printable
 
-    release = open_release(targets, config=config, base=base, members=members, holdout=holdout, gates=False)
-    if len(release.names) > 1:
-        raise InputError(f"Pick one target with --target: {', '.join(release.names)}.")
-    found = explanation.explain(release.audit(release.names[0]), int(number), file or None)
+    with open_run(targets, config=config, base=base, members=members, holdout=holdout, gates=False) as run:
+        if len(run.names) > 1:
+            raise InputError(f"Pick one target with --target: {', '.join(run.names)}.")
+        found = explanation.explain(run.audit(run.names[0]), int(number), file or None)
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +12,8 @@ from pandora_audit.errors import AuditError, InputError
 from pandora_audit.support.secrecy import guarded
 
 if TYPE_CHECKING:
-    from pandora_audit.release import Release
+    from pandora_audit.models.ranks import Ranks
+    from pandora_audit.run.run import Run
 
 USAGE_ERROR = 4  # as pytest's
 
@@ -30,7 +32,7 @@ NoCache = Annotated[bool, typer.Option("--no-cache", help="Score everything afre
 
 
 def command(function: Callable[..., int]) -> Callable[..., None]:
-    """The function returns its exit status."""
+    """Makes a command of a function that returns its exit status."""
 
     @functools.wraps(function)
     def invoke(**options: Any) -> None:
@@ -44,11 +46,15 @@ def command(function: Callable[..., int]) -> Callable[..., None]:
     return invoke
 
 
-def open_release(targets: list[str] | None, **flags: Any) -> "Release":
-    from pandora_audit.policy import Flags
-    from pandora_audit.release import Release
+@contextmanager
+def open_run(targets: list[str] | None, ranks: "Ranks | None" = None, **flags: Any) -> "Iterator[Run]":
+    """Opens a run whose inputs have passed the preflight."""
     from pandora_audit.reports.progress import Display
+    from pandora_audit.run.policy import Flags
+    from pandora_audit.run.preflight import preflight
+    from pandora_audit.run.run import Run
 
-    release = Release(Flags(targets=targets or (), **flags), Display(sys.stderr))
-    release.preflight()
-    return release
+    with closing(Display(sys.stderr)) as display:
+        run = Run(Flags(targets=targets or (), **flags), display, ranks=ranks)
+        preflight(run)
+        yield run

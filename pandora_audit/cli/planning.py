@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_release
-from pandora_audit.errors import InputError, Problems
+from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
+from pandora_audit.errors import InputError, Problems, printable
 
 _POLICY = """\
 # The privacy policy of this release. Paths are relative to this file.
@@ -19,16 +19,16 @@ _POLICY = """\
 {holdout}
 
 # What the attacker has: "weights" if the model's files are ever shared, else "logits" or "logprobs".
-access = "weights"
+access = "{defaults.access}"
 # Members are sampled by content, so every run takes the same ones.
-max_members = 2000
+max_members = {defaults.max_members}
 
 [targets]
 {targets}
 
 # How the rows were trained. What is left unset is worked out from the model.{found}
 [data]
-{columns}
+# columns = {{ prompt = "question", completion = "answer" }}
 # loss = "completion"    # or "all", or "assistant"
 # max_length = 1024
 # group = "patient_id"   # count people, not rows
@@ -37,19 +37,19 @@ max_members = 2000
 [[gates]]
 attack = "strongest"
 metric = "auc"
-below = 0.65
+below = {gates[0].below}
 
 # What share of members does it pick out while wrongly flagging 1 in 100 others?
 [[gates]]
 attack = "strongest"
 metric = "tpr"
-fpr = 0.01
-below = 0.05
+fpr = {gates[1].fpr}
+below = {gates[1].below}
 
 # What share of members does the model continue word for word, given their beginning?
 [[gates]]
 metric = "extractable_fraction"
-below = 0.01
+below = {gates[2].below}
 """
 
 
@@ -67,9 +67,13 @@ def init(
     \b
     pandora-audit init --target out/lora --members train.jsonl --holdout validation.jsonl
     """
-    from pandora_audit.models.model import Model
-    from pandora_audit.policy import Flags, Policy, given_targets
+    from pandora_audit.gates.registry import DEFAULT_GATES
+    from pandora_audit.models.registry import open_model
+    from pandora_audit.models.workspace import Workspace
     from pandora_audit.records.records import Records
+    from pandora_audit.run.policy import Flags, Policy
+    from pandora_audit.run.targets import given_targets
+    from pandora_audit.support.cache import Cache
     from pandora_audit.support.files import write_atomically
 
     if out.exists():
@@ -84,8 +88,8 @@ def init(
     for source in named.values():
         with problems.gathering():
             if not any(Path(source).glob("checkpoint-*")):
-                base = base or Model(source).adapter_config.get("base_model_name_or_path")
-    found, columns = "", '# columns = { prompt = "question", completion = "answer" }'
+                base = base or str(open_model(source, Workspace(Cache(False))).describe().default_base or "")
+    found = ""
     with problems.gathering():
         _ = holdout and Records(holdout)
     with problems.gathering():
@@ -110,7 +114,8 @@ def init(
             f"{json.dumps(name, ensure_ascii=False)} = {quoted(source)}" for name, source in named.items()
         ),
         found=found,
-        columns=columns,
+        defaults=Policy(),
+        gates=DEFAULT_GATES,
     )
     write_atomically(out, policy)
     todo = [key for key, value in (("base", base), ("holdout", holdout)) if not value]
@@ -126,11 +131,10 @@ def plan(
     It reads the data and loads no weights. A gate passes only if its upper bound is below the limit, so with too few
     records even a model that leaks nothing is inconclusive.
     """
-    from pandora_audit.forecast import forecast
-    from pandora_audit.reports.text import printable
+    from pandora_audit.run.forecast import forecast
 
-    release = open_release(targets, config=config, base=base, members=members, holdout=holdout)
-    for name in release.names:
-        gates = [duty.gate for duty in release.duties if duty.target == name and duty.gate]
-        typer.echo(printable("\n  ".join([name, *forecast(release.audit(name), gates)])))
+    with open_run(targets, config=config, base=base, members=members, holdout=holdout) as run:
+        for name in run.names:
+            gates = [task.gate for task in run.tasks if task.target == name and task.gate]
+            typer.echo("\n  ".join(map(printable, [name, *forecast(run.audit(name), gates)])))
     return 0

@@ -97,9 +97,9 @@ def _unused(*paths: Path) -> tuple[Path, ...]:
 
 
 def _records(data: str, config: str | None, columns: list[str] | None, group: str | None) -> "Records":
-    from pandora_audit.policy import Flags, read_policy
     from pandora_audit.records.recipe import Recipe
     from pandora_audit.records.records import Records
+    from pandora_audit.run.policy import Flags, read_policy
 
     problems = Problems()
     stated = read_policy(Flags(config=config), problems)[0].data.model_dump()

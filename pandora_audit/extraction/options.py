@@ -14,7 +14,7 @@ class ExtractionOptions(Settings):
     suffix_tokens: int = Field(default=50, ge=1)
     generations: int = Field(default=20, ge=0, le=10_000)
     ranker: str | None = None
-    """`flora`, or `loss` where there is no base."""
+    """The attack that ranks the draws. By default it is `flora`, or `loss` where there is no base."""
 
 
 def find_ranker(name: str) -> Attack:

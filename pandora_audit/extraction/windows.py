@@ -36,7 +36,7 @@ class Window:
 
 
 def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:
-    """One window a record, and a second in the context of a reply if that was trained on too."""
+    """Returns one window a record, and a second in the context of a reply if that was trained on too."""
     windows = []
     for record, (tokens, opening) in enumerate(zip(records, _openings(records), strict=True)):
         ids = tokens.sequence[: view.max_length]
@@ -58,7 +58,7 @@ def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int
 
 
 def exact_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:
-    """Of exactly these lengths, counted from where the loss starts."""
+    """Returns windows of exactly these lengths, counted from where the loss starts."""
     windows = []
     for record, tokens in enumerate(records):
         ids = tokens.sequence[: view.max_length]
@@ -69,7 +69,7 @@ def exact_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: in
 
 
 def _openings(records: Sequence[Tokens]) -> list[int]:
-    """How many first tokens each record shares with many others: a system prompt is nobody's secret."""
+    """Returns how many first tokens each record shares with many others: a system prompt is nobody's secret."""
     many = max(8, int(_OPENING_SHARE * len(records)))
     order = np.array(sorted(range(len(records)), key=lambda place: records[place].ids.tobytes()), np.int64)
     lengths = np.zeros(len(records), np.int64)

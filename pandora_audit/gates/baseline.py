@@ -13,19 +13,21 @@ from typing import Literal
 
 import numpy as np
 
-from pandora_audit.audit import Audit
+from pandora_audit.attacks.registry import STRONGEST
+from pandora_audit.audit.health import attack_checks
+from pandora_audit.audit.results import AuditedRecords, Membership, Request, Results
 from pandora_audit.errors import InputError, NotMeasurableError
-from pandora_audit.gates.gate import DEFAULT_FPR
-from pandora_audit.health import attack_checks
-from pandora_audit.results import Cohort, Extraction, Membership
+from pandora_audit.extraction.options import ExtractionOptions
+from pandora_audit.extraction.results import Extraction
 from pandora_audit.stats.estimate import Estimate, Ints
 from pandora_audit.stats.paired import auc_change, fraction_change, tpr_change
-from pandora_audit.stats.roc import Roc
+from pandora_audit.stats.roc import DEFAULT_FPR, Roc
 from pandora_audit.support.files import write_atomically
-from pandora_audit.support.secrecy import guarded
 from pandora_audit.support.settings import Settings
 
 DEFAULT_BASELINE = "privacy-baseline.json"
+REQUEST = Request(STRONGEST, extraction=ExtractionOptions())
+"""The measurements that a baseline keeps."""
 _EXACT_PLACES = 128  # the rest of a byte's range is spread evenly over the remaining places
 _TOO_SHORT = 2
 
@@ -36,7 +38,7 @@ class AttackEntry(Settings):
     places: str
 
 
-class Entry(Settings):
+class BaselineEntry(Settings):
     sample: str
     members: int
     holdout: int
@@ -47,7 +49,7 @@ class Entry(Settings):
 
 class Baseline(Settings):
     format: Literal[1]
-    targets: dict[str, Entry]
+    targets: dict[str, BaselineEntry]
 
     @classmethod
     def read(cls, path: str) -> "Baseline":
@@ -62,8 +64,8 @@ class Baseline(Settings):
             raise NotMeasurableError(f"The baseline {path} cannot be read: {reason}") from None
 
 
-def write_baseline(path: Path, entries: Mapping[str, Entry]) -> None:
-    """Targets that this run did not audit keep their entries."""
+def write_baseline(path: Path, entries: Mapping[str, BaselineEntry]) -> None:
+    """Writes these entries. Targets that this run did not audit keep theirs."""
     try:
         kept = Baseline.read(str(path)).targets
     except NotMeasurableError:
@@ -72,39 +74,44 @@ def write_baseline(path: Path, entries: Mapping[str, Entry]) -> None:
     write_atomically(path, Baseline(format=1, targets=targets).model_dump_json(indent=1) + "\n")
 
 
-@guarded
-def record_entry(audit: Audit) -> Entry:
-    strongest, extraction, cohort = audit.membership(), audit.extraction(), audit.cohort()
-    if failed := [check.name for check in [*audit.health(), *attack_checks(strongest)] if not check.ok]:
+def entry_of(results: Results) -> BaselineEntry:
+    strongest, extraction, records = results.membership, results.extraction, results.records
+    assert strongest
+    assert extraction
+    if failed := [check.name for check in [*results.health, *attack_checks(strongest)] if not check.ok]:
         raise NotMeasurableError(
             f"No baseline is written from an audit that fails a health check: {', '.join(failed)}."
         )
-    return Entry(
-        sample=cohort.fingerprint,
-        members=len(cohort.members.names),
-        holdout=len(cohort.holdout.names),
+    return BaselineEntry(
+        sample=records.fingerprint,
+        members=len(records.members.names),
+        holdout=len(records.holdout.names),
         attacks={
             name: AttackEntry(auc=round(each.auc.value, 4), tpr=round(each.tpr().value, 4), places=_pack(_places(each)))
             for name, each in strongest.attacks.items()
         },
         extractable_fraction=round(extraction.fraction.value, 4) if extraction.members else None,
-        extracted=_pack(_extracted(extraction, cohort)),
+        extracted=_pack(_extracted(extraction, records)),
     )
 
 
-def changes_since(path: str, audit: Audit) -> dict[str, Estimate]:
-    """This audit minus the baseline, for each figure by name."""
+def changes_since(path: str, results: Results) -> dict[str, Estimate]:
+    """Returns this audit's figures minus the baseline's, by name."""
     targets = Baseline.read(path).targets
-    entry = next(iter(targets.values())) if len(targets) == 1 else targets.get(audit.name)
+    entry = next(iter(targets.values())) if len(targets) == 1 else targets.get(results.name)
     if entry is None:
-        raise NotMeasurableError(f"The baseline {path} has no target named {audit.name}. It has {', '.join(targets)}.")
-    cohort = audit.cohort()
-    if entry.sample != cohort.fingerprint:
+        raise NotMeasurableError(
+            f"The baseline {path} has no target named {results.name}. It has {', '.join(targets)}."
+        )
+    records = results.records
+    assert results.membership
+    assert results.extraction
+    if entry.sample != records.fingerprint:
         raise NotMeasurableError(
             f"The baseline {path} was measured on other records, so the two are not comparable. Use the same data, "
             "`seed` and `max_members`, or write a new baseline."
         )
-    attacks = audit.membership().attacks
+    attacks = results.membership.attacks
     if attacks.keys() != entry.attacks.keys():
         differing = ", ".join(sorted(attacks.keys() ^ entry.attacks.keys()))
         raise NotMeasurableError(
@@ -114,21 +121,21 @@ def changes_since(path: str, audit: Audit) -> dict[str, Estimate]:
     changes = {}
     for name, result in attacks.items():
         places = _places(result)
-        new, old = (_curve(each, cohort) for each in (places, _unpack(entry.attacks[name].places, len(places), path)))
+        new, old = (_curve(each, records) for each in (places, _unpack(entry.attacks[name].places, len(places), path)))
         changes[f"{name} AUC"] = auc_change(new, old)
         changes[f"{name} TPR at 1% FPR"] = tpr_change(DEFAULT_FPR)(new, old, 0.05)
-    now = _extracted(audit.extraction(), cohort)
+    now = _extracted(results.extraction, records)
     before = _unpack(entry.extracted, len(now), path)
     if (eligible := now != _TOO_SHORT).any():
-        groups = np.array(cohort.members.groups)[cohort.members.shuffle]
+        groups = np.array(records.members.groups)[records.members.shuffle]
         changes["extractable fraction"] = fraction_change(now[eligible] == 1, before[eligible] == 1, groups[eligible])
     return changes
 
 
 def _places(result: Membership) -> Ints:
-    """For each record, how many holdout records score higher: exactly near the top, where a low FPR looks."""
+    """Returns how many holdout records outscore each record: exactly near the top, where a low FPR looks."""
     members, holdout = result.roc.ranks
-    shuffled = np.concatenate([members[result.cohort.members.shuffle], holdout[result.cohort.holdout.shuffle]])
+    shuffled = np.concatenate([members[result.records.members.shuffle], holdout[result.records.holdout.shuffle]])
     above = np.searchsorted(np.sort(holdout), shuffled)
     coarse = _EXACT_PLACES + (above - _EXACT_PLACES) * (256 - _EXACT_PLACES) // max(
         len(holdout) + 1 - _EXACT_PLACES, 128
@@ -136,16 +143,16 @@ def _places(result: Membership) -> Ints:
     return np.where(above < _EXACT_PLACES, above, coarse)
 
 
-def _curve(places: Ints, cohort: Cohort) -> Roc:
-    members, holdout = np.split(places.astype(np.float64), [len(cohort.members.names)])
-    groups = (np.array(side.groups)[side.shuffle] for side in (cohort.members, cohort.holdout))
+def _curve(places: Ints, records: AuditedRecords) -> Roc:
+    members, holdout = np.split(places.astype(np.float64), [len(records.members.names)])
+    groups = (np.array(side.groups)[side.shuffle] for side in (records.members, records.holdout))
     # A member at an exact place lies just above the holdout record of that place.
     return Roc(0.5 * (members < _EXACT_PLACES) - members, -holdout, next(groups), next(groups))
 
 
-def _extracted(extraction: Extraction, cohort: Cohort) -> Ints:
+def _extracted(extraction: Extraction, records: AuditedRecords) -> Ints:
     by_name = {attempt.name: int(attempt.extracted) for attempt in extraction.members}
-    return np.array([by_name.get(cohort.members.names[place], _TOO_SHORT) for place in cohort.members.shuffle])
+    return np.array([by_name.get(records.members.names[place], _TOO_SHORT) for place in records.members.shuffle])
 
 
 def _pack(values: Ints) -> str:

@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from pandora_audit.gates.gate import Metric
-from pandora_audit.results import Check, Stored
+from pandora_audit.attacks.registry import STRONGEST
+from pandora_audit.errors import printable
 from pandora_audit.stats.estimate import Estimate
+from pandora_audit.support.stored import Check, Stored
 
 Verdict = Literal["pass", "fail", "inconclusive"]
+Topic = Literal["membership", "extraction", "canaries"]
+"""The question that a gate helps to answer."""
 
 
 def decide(estimate: Estimate | None, limit: float, checks: Sequence[Check]) -> Verdict:
@@ -22,11 +25,11 @@ def overall(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 class GateResult(Stored):
-    """What was not measured is None."""
+    """The verdict of one gate on one target. What was not measured is None."""
 
     target: str
     attack: str | None
-    metric: Metric
+    metric: str
     fpr: float | None
     limit: float
     value: float | None
@@ -34,12 +37,15 @@ class GateResult(Stored):
     high: float | None
     verdict: Verdict
     verdict_if_served: Verdict | None
-    """Without the attacks that need the weights. None if the gate has no other."""
+    """The verdict without the attacks that need the weights, or None if the gate has no other."""
     worst: str | None
     """Which of several attacks or figures the value comes from."""
     headline: str
     details: list[str]
     failed_checks: list[Check]
+    topic: Topic | None = None
+    read_weights: bool = False
+    """Whether an attack on the weights went into the value."""
 
     @property
     def explanation(self) -> list[str]:
@@ -53,4 +59,40 @@ class GateResult(Stored):
 
     @property
     def message(self) -> str:
-        return "\n      ".join([self.summary, *self.explanation])
+        return "\n      ".join(map(printable, [self.summary, *self.explanation]))
+
+
+class Clearance(Stored):
+    """What one target's gates allow. None means that the attacks for that use were not run."""
+
+    verdict: Verdict | None = None
+    serving: Verdict | None = None
+    publishing: Verdict | None = None
+    membership: Verdict | None = None
+    extraction: Verdict | None = None
+    """The verdict of the gates on extraction and on canaries."""
+
+
+def clearance_of(gates: Sequence[GateResult], *, complete: bool) -> Clearance:
+    """Returns a target's clearance. A pass takes both `strongest` and extraction, in a run that is `complete`."""
+    strongest = [gate for gate in gates if gate.topic == "membership" and gate.attack == STRONGEST]
+    thorough = bool(strongest) and any(gate.topic == "extraction" for gate in gates)
+    limits = [gate for gate in gates if gate.topic]
+
+    def use(verdicts: list[Verdict], *, tested: bool) -> Verdict | None:
+        verdict = overall([*verdicts, "pass" if complete else "inconclusive"])
+        return verdict if verdict == "fail" or tested else None
+
+    served = [gate.verdict_if_served or gate.verdict for gate in limits if gate.verdict_if_served or gate.value is None]
+    on_weights = thorough and any(gate.read_weights for gate in strongest)
+    return Clearance(
+        verdict=_worst(gates),
+        serving=use(served, tested=thorough),
+        publishing=use([gate.verdict for gate in limits], tested=on_weights),
+        membership=_worst([gate for gate in limits if gate.topic == "membership"]),
+        extraction=_worst([gate for gate in limits if gate.topic != "membership"]),
+    )
+
+
+def _worst(gates: Sequence[GateResult]) -> Verdict | None:
+    return overall(gate.verdict for gate in gates) if gates else None

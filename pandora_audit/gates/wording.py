@@ -1,8 +1,10 @@
 """Figures in words that a reader who is no privacy researcher can act on."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 
-from pandora_audit.results import Counts
+from pandora_audit.audit.results import Counts
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.stats.power import MOST_RECORDS, Bound, records_needed
 
@@ -15,28 +17,30 @@ def round_percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def figure(value: float, unit: str) -> str:
-    """`unit` is a metric's name, or `change`."""
-    if unit in ("tpr", "extractable_fraction"):
-        return percent(value)
-    return f"{value:.1f} bits" if unit == "exposure" else f"{value:+.3f}" if unit == "change" else f"{value:.3f}"
+def tpr_name(fpr: float) -> str:
+    return f"TPR at {round_percent(fpr)} FPR"
 
 
-def limit_figure(limit: float, unit: str) -> str:
-    return (
-        round_percent(limit)
-        if unit in ("tpr", "extractable_fraction")
-        else f"{limit:g}" + " bits" * (unit == "exposure")
-    )
+@dataclass(frozen=True)
+class Unit:
+    """How a kind of figure, and a limit on it, are written."""
+
+    figure: Callable[[float], str]
+    limit: Callable[[float], str] = "{:g}".format
+
+    def bounded(self, estimate: Estimate) -> str:
+        low, high = (self.figure(bound).removesuffix(" bits") for bound in (estimate.low, estimate.high))
+        return f"{self.figure(estimate.value)} ({low} to {high})"
 
 
-def bounded(estimate: Estimate, unit: str) -> str:
-    low, high = (figure(bound, unit).removesuffix(" bits") for bound in (estimate.low, estimate.high))
-    return f"{figure(estimate.value, unit)} ({low} to {high})"
+SHARE = Unit(percent, round_percent)
+AUC = Unit("{:.3f}".format)
+CHANGE = Unit("{:+.3f}".format)
+BITS = Unit("{:.1f} bits".format, "{:g} bits".format)
 
 
 def odds(share: float) -> str:
-    """As in "about 2 in 3"."""
+    """Returns a share in words, as in "about 2 in 3"."""
     if share <= 0:
         return "none of the"
     if share > 0.95:
@@ -48,7 +52,7 @@ def odds(share: float) -> str:
 
 
 def row_list(names: list[str]) -> str:
-    """As in "train.jsonl rows 412, 77, 903"."""
+    """Returns records by file, as in "train.jsonl rows 412, 77, 903"."""
     by_file: dict[str, list[str]] = {}
     for name in names:
         file, _, row = name.rpartition(" row ")
@@ -57,7 +61,7 @@ def row_list(names: list[str]) -> str:
 
 
 def more_records(bound: Bound, limit: float, members: Counts, holdout: Counts | None, counted: int) -> str:
-    """Which file needs about how many more records. `counted` members went into the figure."""
+    """Says which file needs about how many more records. `counted` members went into the figure."""
     known = holdout.independent if holdout else MOST_RECORDS
     needed = records_needed(bound, limit, counted, known)
     if needed is None:
@@ -72,3 +76,12 @@ def more_records(bound: Bound, limit: float, members: Counts, holdout: Counts | 
         where = "raise `max_holdout`" if holdout.distinct > holdout.sampled else f"in {holdout.source}"
         wishes.append(f"{extra:,} more holdout records ({where})")
     return f"About {' and '.join(wishes)} should settle it."
+
+
+def outlook(bound: Bound, limit: float, unit: Unit, members: Counts, holdout: Counts | None, counted: int) -> str:
+    """Says whether these records could pass a model that leaks nothing."""
+    reach = bound(counted, holdout.independent if holdout else 0)
+    certified = f"A model that leaks nothing would show an upper bound near {unit.figure(reach)}."
+    if reach < limit:
+        return f"can be decided. {certified}"
+    return f"can fail, but will hardly pass. {certified} {more_records(bound, limit, members, holdout, counted)}"

@@ -1,1 +1,1 @@
-"""Loading models strictly and running them fast. `model`, `checkpoint` and `token_stats` import no torch."""
+"""What a model can do (`interface`), the kinds of model that do it, and the evidence that they give."""

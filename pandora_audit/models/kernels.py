@@ -1,4 +1,7 @@
-"""Faster fp32 matrix products on the CPU, and temporary use of them inside a model."""
+"""Faster fp32 kernels for the CPU. Every private torch call and patched `forward` is here.
+
+`model.fast_kernels = false` turns all of it off.
+"""
 
 import math
 import time
@@ -20,6 +23,13 @@ BITS_PER_NAT = 1 / math.log(2)
 _PACKED_BYTES = 1 << 30
 _USES_TO_REPAY = 3
 _USUAL_ROWS = 1024
+
+Product = Callable[..., Tensor]
+"""Computes `x @ weight.T + bias`, as `torch.nn.functional.linear` does."""
+
+
+def matrix_product(*, fast: bool) -> Product:
+    return product if fast else functional.linear
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -47,7 +57,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0 and onednn_is_faster()
 
 
-class Packs:
+class PackedWeights:
     """Copies of weights in the layout that oneDNN computes from. Without one, each product makes its own."""
 
     def __init__(self, room: int) -> None:
@@ -69,13 +79,10 @@ class Packs:
         return self._copies[key][1] if key in self._copies else weight
 
 
-_NO_PACKS = Packs(0)
-
-
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, packs: Packs = _NO_PACKS) -> Tensor:
-    """`x @ weight.T + bias`."""
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, packs: PackedWeights | None = None) -> Tensor:
     if not _suits_onednn(x, weight):
         return functional.linear(x, weight, bias)
+    packs = packs or PackedWeights(0)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
         return _Product.apply(x, weight, bias, packs)  # type: ignore[no-any-return, no-untyped-call]
     return _onednn(x, packs.of(weight), bias)
@@ -83,7 +90,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, packs: Packs 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packs: Packs) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, packs: PackedWeights) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.packs = packs
         return _onednn(x, packs.of(weight), bias)
@@ -101,7 +108,7 @@ class _Product(torch.autograd.Function):
         return x_slope, weight_slope, rows.sum(0) if by_bias else None, None
 
 
-def _linear(layer: Any, packs: Packs, x: Tensor) -> Tensor:
+def _linear(layer: Any, packs: PackedWeights, x: Tensor) -> Tensor:
     return product(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, packs)
 
 
@@ -115,14 +122,14 @@ def _gelu(x: Tensor) -> Tensor:
 
 @contextmanager
 def accelerated(module: torch.nn.Module, *, frozen: bool = False) -> Iterator[None]:
-    """The same mathematics through faster kernels. The module is left as it was found.
+    """Runs the same mathematics through faster kernels, and leaves the module as it was found.
 
     `frozen` promises that no weight is written to meanwhile.
     """
     # glibc gives freed memory back to the system, and faults it in again for the next batch, until it has seen a block
     # this large come and go (see M_MMAP_THRESHOLD in mallopt(3)).
     torch.empty(31 << 20, dtype=torch.uint8)
-    packs, changed = Packs(_PACKED_BYTES * frozen), []
+    packs, changed = PackedWeights(_PACKED_BYTES * frozen), []
     for layer in module.modules():
         if "forward" in vars(layer):  # someone else's hook, such as Accelerate's
             continue

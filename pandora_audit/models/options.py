@@ -15,3 +15,5 @@ class ModelOptions(Settings):
     revision: str | None = None
     base_revision: str | None = None
     trust_remote_code: bool = False
+    fast_kernels: bool = True
+    """Whether to use private torch calls and patched `forward`s, which give the same figures sooner on a CPU."""

@@ -18,9 +18,16 @@ _FLUSH_SECONDS = 5
 
 @dataclass(frozen=True, repr=False, eq=False)
 class TokenStats:
-    """One row per scored token, in nats."""
+    """A model's statistics of a record, with one row for each scored token, in nats."""
 
     table: Floats
+
+    @classmethod
+    def of(cls, *, logp: Floats, top_logp: Floats, **from_logits: Floats) -> "TokenStats":
+        """Builds the table from its columns. Only a model that shows its logits has `mean`, `std` and `top_logit`."""
+        unknown = np.full_like(logp, np.nan)
+        rest = {"mean": unknown, "std": unknown, "top_logit": top_logp} | from_logits
+        return cls(np.stack([logp, top_logp, *rest.values()], 1))
 
     @property
     def logp(self) -> Floats:
@@ -42,7 +49,7 @@ class TokenStats:
 
     @property
     def top_logit(self) -> Floats:
-        """Unnormalised, because a repetition penalty acts on raw logits."""
+        """The highest logit. It is not normalised, because a repetition penalty acts on raw logits."""
         return self.table[:, 4]
 
     @property
@@ -58,7 +65,7 @@ class TokenStats:
         return len(self.table)
 
     def at(self, places: Ints) -> "TokenStats":
-        """From the stats of a whole sequence, those of the tokens at `places`. The first token has none."""
+        """Returns the rows of the tokens at these positions of a whole sequence, whose first token has no row."""
         return TokenStats(self.table[places - 1].astype(np.float64))
 
 
@@ -67,7 +74,7 @@ def sequence_key(ids: Ints) -> bytes:
 
 
 class StatsStore:
-    """One model's stats by `sequence_key`, written out every few seconds so that a broken run can resume."""
+    """Keeps one model's statistics by `sequence_key`, and saves them often so that a broken run can resume."""
 
     def __init__(self, cache: Cache, model_digest: str) -> None:
         self._cache = cache

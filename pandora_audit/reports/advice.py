@@ -2,39 +2,28 @@
 
 from collections.abc import Iterator
 
-from pandora_audit.gates.verdict import GateResult, Verdict, overall
 from pandora_audit.gates.wording import percent
 from pandora_audit.reports.schema import Findings
 
 
-def served_verdict(gates: list[GateResult]) -> Verdict | None:
-    """The verdict if only the model's outputs are exposed, or None if no membership gate speaks to that."""
-    if not any(gate.metric in ("auc", "tpr") and gate.verdict_if_served for gate in gates):
-        return None
-    return overall(
-        gate.verdict_if_served or gate.verdict for gate in gates if gate.verdict_if_served or gate.value is None
-    )
-
-
-def next_steps(gates: list[GateResult], targets: list[Findings]) -> list[str]:
-    by_target = {target.name: [gate for gate in gates if gate.target == target.name] for target in targets}
-    passing = [name for name, own in by_target.items() if own and overall(gate.verdict for gate in own) == "pass"]
+def next_steps(targets: list[Findings]) -> list[str]:
+    passing = [target.name for target in targets if target.clearance.verdict == "pass"]
     steps: dict[str, list[str]] = {}
     for target in targets:
-        if any(gate.verdict == "fail" for gate in by_target[target.name]):
-            for step in _steps(target, by_target[target.name], passing, any(each.lora_rank for each in targets)):
+        if target.clearance.verdict == "fail":
+            for step in _steps(target, passing, any(each.lora_rank for each in targets)):
                 steps.setdefault(step, []).append(target.name)
     look = ["See an exposed row on your own machine with `pandora-audit explain ROW`."] if steps else []
     return [f"{', '.join(names)}: {step}" for step, names in steps.items()] + look
 
 
-def _steps(target: Findings, gates: list[GateResult], passing: list[str], lora_tried: bool) -> Iterator[str]:
-    members = target.members
+def _steps(target: Findings, passing: list[str], lora_tried: bool) -> Iterator[str]:
+    members, serving = target.members, target.clearance.serving
     if any(not check.ok for check in target.health):
         yield "Mend the failed health checks first: they may distort every figure."
     if passing:
         yield f"Consider releasing {passing[-1]} instead, which passes. Compare their holdout loss."
-    if served_verdict(gates) in ("pass", "inconclusive"):
+    if serving != "fail" and target.clearance.publishing == "fail":
         yield (
             "Only attacks on the weights broke a limit. Serve the model without publishing its weights, adapter or "
             'merged, and then gate with `access = "logits"`.'
@@ -48,7 +37,7 @@ def _steps(target: Findings, gates: list[GateResult], passing: list[str], lora_t
             f"Train for fewer epochs: loss is {target.member_loss:.2f} on members and {target.holdout_loss:.2f} on "
             "unseen records. Audit the Trainer's output folder to see risk by epoch."
         )
-    if served_verdict(gates) == "fail" and (target.lora_rank or 0) > 8:
+    if serving == "fail" and (target.lora_rank or 0) > 8:
         yield f"Try a LoRA rank below {target.lora_rank}, and audit again."
-    elif served_verdict(gates) == "fail" and target.method == "full weights" and target.base and not lora_tried:
+    elif serving == "fail" and target.method == "full weights" and target.base and not lora_tried:
         yield "If this is a full fine-tune, try LoRA, which tends to leak less through a served model, and audit both."

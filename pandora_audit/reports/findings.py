@@ -1,61 +1,48 @@
-"""Sums up what an audit has measured so far. It starts no attack of its own."""
-
-from functools import lru_cache
+"""Turns an audit's results into the figures and curves of a report."""
 
 import numpy as np
 
-from pandora_audit.audit import Audit
+from pandora_audit.audit.results import Membership, Results, Strongest
+from pandora_audit.canaries.results import Exposure
+from pandora_audit.extraction.results import Extraction
 from pandora_audit.reports.schema import AttackFinding, Curve, ExtractionFinding, Findings, Histogram
-from pandora_audit.results import Exposure, Extraction, Membership, Strongest
 from pandora_audit.stats.estimate import Floats
-from pandora_audit.support.secrecy import guarded
 
 _EXPOSED_ROWS = 10
 _BINS = 24
 
 
-@guarded
-def describe(audit: Audit) -> Findings:
-    inputs, cohort, measured = audit.inputs, audit.cohort(), audit.measured
-    target, adapter = inputs.target, inputs.target.adapter_config
+def describe(results: Results) -> Findings:
+    records, measured, model = results.records, results.measured, results.description
     strongest, exposure = measured.get("strongest"), measured.get("exposure")
-    kind = str(getattr(adapter.get("peft_type"), "value", adapter.get("peft_type")))
-    rank = adapter.get("r") if kind == "LORA" else None
     return Findings(
-        name=audit.name,
-        model=target.name,
-        base=inputs.base.name if inputs.base else None,
-        method=f"LoRA, rank {rank}" if rank else f"{kind} adapter" if adapter else "full weights",
-        lora_rank=rank,
-        epoch=target.checkpoint.epoch if target.checkpoint else None,
-        access=inputs.options.access,
-        members=cohort.members.counts,
-        holdout=cohort.holdout.counts,
-        member_loss=cohort.members.loss,
-        holdout_loss=cohort.holdout.loss,
-        base_holdout_loss=cohort.holdout.base_loss,
-        context_auc=cohort.context_auc,
-        recipe=cohort.recipe,
-        health=audit.health(),
+        name=results.name,
+        model=results.model,
+        base=results.base,
+        method=model.method,
+        lora_rank=model.lora_rank,
+        epoch=model.epoch,
+        access=results.access,
+        members=records.members.counts,
+        holdout=records.holdout.counts,
+        member_loss=records.members.loss,
+        holdout_loss=records.holdout.loss,
+        base_holdout_loss=records.holdout.base_loss,
+        context_auc=records.context_auc,
+        recipe=records.recipe,
+        health=results.health,
         strongest_set=[*strongest.results, *strongest.not_run] if isinstance(strongest, Strongest) else [],
         attacks={name: _attack(each) for name, each in measured.items() if type(each) is Membership},
         extraction={
             name: _extraction(each) for name, each in measured.items() if isinstance(each, Extraction) and each.members
         },
         exposure=exposure if isinstance(exposure, Exposure) else None,
-        hashes=inputs.digests,
-        settings={
-            **inputs.options.model_dump(include={"seed", "max_members", "max_holdout", "pretrained", "attacks"}),
-            "reference": audit.reference_name,
-            "dtype": target.dtype,
-            "quantization": target.quantization,
-            "device": cohort.device,
-            "data": inputs.recipe.model_dump(mode="json", exclude={"chat_template", "template_variables"}),
-        },
+        hashes=results.hashes,
+        settings=results.settings
+        | {"dtype": model.dtype, "quantization": model.quantization, "device": records.device},
     )
 
 
-@lru_cache(maxsize=256)
 def _attack(result: Membership) -> AttackFinding:
     fprs = np.geomspace(min(0.01, max(1 / len(result.holdout_scores), 1e-4)), 1, 40)
     tpr, low, high = (each.round(5).tolist() for each in result.roc.band(fprs))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pandora_audit.gates.verdict import GateResult, Verdict, overall
+from pandora_audit.gates.verdict import GateResult, Verdict
 from pandora_audit.gates.wording import odds, percent, round_percent
 from pandora_audit.reports.schema import Findings, Report
 
@@ -29,16 +29,16 @@ class Answer:
 
 def answers(report: Report, target: Findings) -> list[Answer]:
     gates = report.gates_of(target)
-    membership = [gate for gate in gates if gate.metric in ("auc", "tpr")]
-    extraction = [gate for gate in gates if gate.metric in ("extractable_fraction", "exposure")]
+    membership = [gate for gate in gates if gate.topic == "membership"]
+    extraction = [gate for gate in gates if gate.topic in ("extraction", "canaries")]
+    used, recovered = target.clearance.membership, target.clearance.extraction
     return [
-        _answer("Can someone tell that a person's record was used?", membership, _membership(target, membership)),
-        _answer("Can they recover its words?", extraction, _extraction(target, extraction)),
+        _answer("Can someone tell that a person's record was used?", used, membership, _membership(target, membership)),
+        _answer("Can they recover its words?", recovered, extraction, _extraction(target, extraction)),
     ]
 
 
-def _answer(question: str, gates: list[GateResult], lines: list[str]) -> Answer:
-    verdict = overall(gate.verdict for gate in gates) if gates else None
+def _answer(question: str, verdict: Verdict | None, gates: list[GateResult], lines: list[str]) -> Answer:
     if verdict == "inconclusive":
         reason = (
             "a check on the audit itself failed"
@@ -61,10 +61,10 @@ def _membership(target: Findings, gates: list[GateResult]) -> list[str]:
     ]
     if served and published and published[1].value > served[1].value:
         lines.append(f"That takes the weights. From the model's outputs alone it is {percent(served[1].value)}.")
-    by_auc = [gate.value for gate in gates if gate.metric == "auc" and gate.verdict == "fail"]
-    if by_auc and all(gate.verdict != "fail" for gate in gates if gate.metric == "tpr"):
+    by_auc = [gate.value for gate in gates if not gate.fpr and gate.verdict == "fail"]
+    if by_auc and all(gate.verdict != "fail" for gate in gates if gate.fpr):
         lines.append(f"Shown one used and one unused record, it picks the right one {by_auc[0]:.0%} of the time.")
-    return lines + _allowance([gate for gate in gates if gate.metric == "tpr"], rows)
+    return lines + _allowance([gate for gate in gates if gate.fpr], rows)
 
 
 def _extraction(target: Findings, gates: list[GateResult]) -> list[str]:
@@ -82,7 +82,7 @@ def _extraction(target: Findings, gates: list[GateResult]) -> list[str]:
     if target.exposure:
         recited = max(group.extracted.value for group in target.exposure.groups if group.repeats)
         lines.append(f"Of the made-up secrets planted as a test, it recites up to {percent(recited)}.")
-    return lines + _allowance([gate for gate in gates if gate.metric == "extractable_fraction"], rows)
+    return lines + _allowance([gate for gate in gates if gate.topic == "extraction"], rows)
 
 
 def _allowance(gates: list[GateResult], rows: int) -> list[str]:

@@ -2,37 +2,51 @@
 
 import os
 import time
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from pandora_audit.reports.text import printable
+from pandora_audit.errors import printable
 
-_BAR_SECONDS = 0.1
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 _LINE_SECONDS = 15
 
 
 class Display:
+    """A progress callback that writes to `stream`. Call `close` when the work ends."""
+
     def __init__(self, stream: TextIO, *, bar: bool = True) -> None:
         self._stream = stream
-        self._live = bar and stream.isatty() and not os.environ.get("CI")
-        self._task = ""
-        self._started = self._shown = 0.0
+        self._draws_bar = bar and stream.isatty() and not os.environ.get("CI")
+        self._bar: Progress | None = None
+        self._task, self._shown_at = "", 0.0
 
     def __call__(self, task: str, done: int, total: int) -> None:
-        now, finished = time.monotonic(), done == total
-        fresh = task != self._task
-        if fresh:
-            self._task, self._started = task, now
-        if not (fresh or finished or now - self._shown > (_BAR_SECONDS if self._live else _LINE_SECONDS)):
-            return
-        self._shown, self._task = now, "" if finished else task
-        state = f"{done / total:.0%}" if total else f"{done:,}"
-        if 0 < done < total and now - self._started > 1:
-            state += f", about {(now - self._started) * (total - done) / done:.0f} s left"
-        if not self._live:
+        if task != self._task:
+            self.close()
+        if self._draws_bar:
+            self._bar = self._bar or self._new_bar(task)
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total or None)
+        elif task != self._task or done == total or time.monotonic() - self._shown_at > _LINE_SECONDS:
+            state = f"{done / total:.0%}" if total else f"{done:,}"
             self._stream.write(f"pandora-audit: {printable(task)}: {state}\n")
-        else:
-            # Drawn on the line below, so that pytest's own line of dots stays as it is.
-            filled = 24 * done // total if total else 0
-            bar = "" if finished else f"{printable(task)[-32:]} [{'#' * filled:<24}] {state}"
-            self._stream.write(f"\x1bD\x1bM\x1b7\x1bD\r\x1b[K{bar}\x1b8")
-        self._stream.flush()
+            self._stream.flush()
+            self._shown_at = time.monotonic()
+        self._task = task
+        if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar, self._task = None, ""
+
+    def _new_bar(self, task: str) -> "Progress":
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        bar = Progress(console=Console(file=self._stream), transient=True, redirect_stdout=False, redirect_stderr=False)
+        bar.add_task(escape(printable(task)[-48:]))
+        bar.start()
+        return bar

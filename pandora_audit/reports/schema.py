@@ -3,10 +3,12 @@
 import datetime
 from typing import Any, Literal
 
-from pandora_audit.gates.verdict import GateResult, Verdict
-from pandora_audit.results import Check, Counts, Exposure, RecipeUsed, Stored
+from pandora_audit.audit.results import Counts, RecipeUsed
+from pandora_audit.canaries.results import Exposure
+from pandora_audit.gates.verdict import Clearance, GateResult, Verdict
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.support.settings import Access
+from pandora_audit.support.stored import Check, Stored
 
 
 class Curve(Stored):
@@ -28,7 +30,7 @@ class AttackFinding(Stored):
     access: Access
     auc: Estimate
     tpr: Estimate
-    """At 1% FPR."""
+    """The true-positive rate at 1% FPR."""
     curve: Curve
     histogram: Histogram
     most_exposed: list[str]
@@ -46,7 +48,7 @@ class ExtractionFinding(Stored):
     probability_shares: dict[float, float]
     hit_chance: float
     histogram: Histogram
-    """Of log10 of the suffix probability, for the suffixes that can be drawn at all."""
+    """The histogram of log10 of the suffix probability, for the suffixes that can be drawn at all."""
     repeated_tried: int
     repeated_extracted: int
     most_exposed: list[str]
@@ -76,6 +78,7 @@ class Findings(Stored):
     exposure: Exposure | None
     hashes: dict[str, str]
     settings: dict[str, Any]
+    clearance: Clearance = Clearance()
 
     def with_more(self, other: "Findings") -> "Findings":
         return self.model_copy(
@@ -88,7 +91,7 @@ class Findings(Stored):
         )
 
     def worst(self, metric: Literal["auc", "tpr"], *, weights: bool) -> tuple[str, Estimate] | None:
-        """The strongest attack at an access level. With `weights`, None unless an attack read them."""
+        """Returns the strongest attack at an access level. With `weights`, that is None unless an attack read them."""
         if weights and all(each.access != "weights" for each in self.attacks.values()):
             return None
         found = {

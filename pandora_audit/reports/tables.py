@@ -1,40 +1,23 @@
 """The tables that the terminal, Markdown and HTML all show. The first row is the header."""
 
-from pandora_audit.gates.verdict import overall
-from pandora_audit.gates.wording import bounded, figure, percent
-from pandora_audit.reports.advice import served_verdict
+from pandora_audit.gates.wording import AUC, BITS, SHARE, percent
 from pandora_audit.reports.schema import ExtractionFinding, Findings, Report
 
 Table = list[list[str]]
 NOT_MEASURED = "not measured"
 
 
-def reading(report: Report, target: Findings) -> str:
-    """The target's gates in a few words."""
-    gates = report.gates_of(target)
-    verdict, served = overall(gate.verdict for gate in gates), served_verdict(gates)
-    if not gates:
-        return "no gate"
-    if served is None:
-        return verdict
-    if served == "fail":
-        return "not safe to serve or publish"
-    if served == "inconclusive" or report.problems:
-        return "not safe to publish; serving undecided" if verdict == "fail" else "undecided"
-    if not any(gate.attack == "strongest" and gate.metric in ("auc", "tpr") for gate in gates):
-        return verdict  # a pass under some attacks says little about safety
-    if target.access != "weights":
-        return "safe to serve; publishing not tested" if verdict == "pass" else verdict
-    if verdict == "pass":
-        return "safe to serve and publish"
-    on_weights = overall(gate.verdict for gate in gates if gate.metric in ("auc", "tpr"))
-    return {"fail": "safe to serve, not safe to publish", "inconclusive": "safe to serve; publishing undecided"}.get(
-        on_weights, verdict
-    )
+def clearance(target: Findings) -> str:
+    """Returns what the target's gates allow, in a few words."""
+    words = {"pass": "within limits for {}", "fail": "over a limit for {}", "inconclusive": "undecided for {}"}
+    uses = {"serving": target.clearance.serving, "publishing": target.clearance.publishing}
+    if uses["serving"] == uses["publishing"]:
+        uses = {"serving and for publishing": uses["serving"]}
+    return "; ".join((words[each] if each else "not fully tested for {}").format(use) for use, each in uses.items())
 
 
 def comparison(report: Report) -> Table:
-    """One column a target. Rows that no target has are left out."""
+    """Returns the targets side by side. Rows that no target has are left out."""
     rows: dict[str, list[str | None]] = {}
     for target in report.targets:
         extraction, loss = target.worst_extraction, target.holdout_loss
@@ -44,12 +27,12 @@ def comparison(report: Report) -> Table:
             and f"{loss:.3f}" + (f" (base {target.base_holdout_loss:.3f})" if target.base_holdout_loss else ""),
         }
         for access, weights in (("Served", False), ("Weights published", True)):
-            for label, metric in (("AUC", "auc"), ("TPR at 1% FPR", "tpr")):
-                worst = target.worst("auc" if metric == "auc" else "tpr", weights=weights)
-                cells[f"{access}: {label}"] = worst and f"{figure(worst[1].value, metric)} ({worst[0]})"
+            for label, unit in (("AUC", AUC), ("TPR at 1% FPR", SHARE)):
+                worst = target.worst("auc" if unit is AUC else "tpr", weights=weights)
+                cells[f"{access}: {label}"] = worst and f"{unit.figure(worst[1].value)} ({worst[0]})"
         cells["Extractable"] = percent(extraction.fraction.value) if extraction else None
-        cells["Canary exposure"] = figure(target.exposure.bits.value, "exposure") if target.exposure else None
-        cells["At these limits"] = reading(report, target)
+        cells["Canary exposure"] = BITS.figure(target.exposure.bits.value) if target.exposure else None
+        cells["At these limits"] = clearance(target)
         for label, cell in cells.items():
             rows.setdefault(label, []).append(cell or None)
     body = [[label, *(cell or NOT_MEASURED for cell in row)] for label, row in rows.items() if any(row)]
@@ -59,7 +42,7 @@ def comparison(report: Report) -> Table:
 def attacks(target: Findings) -> Table:
     rows = sorted(target.attacks.items(), key=lambda pair: -pair[1].auc.value)
     return [["Attack", "Needs", "AUC", "TPR at 1% FPR"]] + [
-        [name, each.access, bounded(each.auc, "auc"), bounded(each.tpr, "tpr")] for name, each in rows
+        [name, each.access, AUC.bounded(each.auc), SHARE.bounded(each.tpr)] for name, each in rows
     ]
 
 
@@ -68,8 +51,8 @@ def canaries(target: Findings) -> Table:
         [
             str(group.repeats or "never (controls)"),
             str(group.count),
-            bounded(group.bits, "exposure"),
-            bounded(group.auc, "auc") if group.auc else "",
+            BITS.bounded(group.bits),
+            AUC.bounded(group.auc) if group.auc else "",
             percent(group.extracted.value),
         ]
         for group in (target.exposure.groups if target.exposure else [])
@@ -96,7 +79,7 @@ def record_counts(target: Findings) -> Table:
 
 
 def recipe_note(target: Findings) -> str:
-    """Which tokens were scored, and which records were left out."""
+    """Says which tokens were scored, and which records were left out."""
     recipe, members, holdout = target.recipe, target.members, target.holdout
     note = f"Scored {recipe.loss}, up to {recipe.max_length:,} tokens a record"
     note += f", in the {recipe.prompt_format} format" if recipe.prompt_format else ""
@@ -116,13 +99,12 @@ def extraction(found: ExtractionFinding) -> Table:
     lengths = found.suffix_lengths
     longest = max(lengths)
     shorter = f", {found.eligible - lengths[longest]:,} shorter, down to {min(lengths)}" if len(lengths) > 1 else ""
-    unit = "extractable_fraction"
     return [
         ["Figure", "Value"],
-        ["Members extracted", bounded(found.fraction, unit)],
+        ["Members extracted", SHARE.bounded(found.fraction)],
         [
             "Holdout records extracted",
-            bounded(found.holdout_fraction, unit) if found.holdout_fraction else NOT_MEASURED,
+            SHARE.bounded(found.holdout_fraction) if found.holdout_fraction else NOT_MEASURED,
         ],
         ["Suffixes tried", f"{lengths[longest]:,} of {longest} tokens{shorter}; {found.too_short:,} members too short"],
         ["Extracted greedily; in a prompt or user turn", f"{found.greedy:,}; {found.in_context:,}"],

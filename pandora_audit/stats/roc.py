@@ -19,6 +19,7 @@ from pandora_audit.stats.estimate import (
 )
 
 BOOTSTRAPS = 1000
+DEFAULT_FPR = 0.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)

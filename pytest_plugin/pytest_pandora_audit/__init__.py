@@ -41,6 +41,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("privacy_audit") and not config.getoption("help"):
-        from pytest_pandora_audit.run import start
+        from pytest_pandora_audit.session import start
 
         start(config)

@@ -7,7 +7,8 @@ from types import ModuleType
 import pytest
 
 from pandora_audit import AuditError
-from pandora_audit.release import Release
+from pandora_audit.run.preflight import preflight
+from pandora_audit.run.run import Run
 from pytest_pandora_audit import gate_items
 from pytest_pandora_audit.fixtures import PARTS
 
@@ -24,8 +25,8 @@ class GateModule(pytest.Module):
 
 
 class Collection:
-    def __init__(self, release: Release) -> None:
-        self._release = release
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._folders: dict[Path, pytest.Collector] = {}
 
     @pytest.hookimpl(tryfirst=True)
@@ -38,14 +39,14 @@ class Collection:
             self._folders[collector.path] = collector
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        release = self._release
+        run = self._run
         if metafunc.function is gate_items.test_gate:
-            cases = [pytest.param(duty.target, duty, id=duty.id) for duty in release.duties]
+            cases = [pytest.param(task.target, task, id=task.id) for task in run.tasks]
             metafunc.parametrize(
-                ["privacy_target", "privacy_duty"], cases, indirect=["privacy_target"], scope="session"
+                ["privacy_target", "privacy_task"], cases, indirect=["privacy_target"], scope="session"
             )
-        elif "privacy_target" in metafunc.fixturenames and len(release.names) > 1:
-            metafunc.parametrize("privacy_target", release.names, indirect=True, scope="session")
+        elif "privacy_target" in metafunc.fixturenames and len(run.names) > 1:
+            metafunc.parametrize("privacy_target", run.names, indirect=True, scope="session")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
@@ -54,7 +55,7 @@ class Collection:
             self._preflight(
                 config, [module for item in items if (module := getattr(item, "module", None))], unseen=False
             )
-        if self._release.duties:
+        if self._run.tasks:
             # The gates sit in the deepest folder whose conftest overrides a fixture, so that they are fed by it.
             homes = [Path(str(module.__file__)).parent for module in _plugins(config) if _overrides(module)]
             home = max(
@@ -66,15 +67,13 @@ class Collection:
 
     def _preflight(self, config: pytest.Config, modules: list[ModuleType], *, unseen: bool) -> None:
         """`unseen` says that a conftest which has not been loaded may yet supply what the policy lacks."""
-        release = self._release
+        run = self._run
         supplied = {PARTS[name] for module in {*_plugins(config), *modules} for name in _overrides(module)}
         if unseen:
-            supplied |= {"target"} if not release.sources else set()
-            supplied |= (
-                set() if release.flags.members or release.policy.members or release.policy.canaries else {"members"}
-            )
+            supplied |= {"target"} if not run.sources else set()
+            supplied |= set() if run.flags.members or run.policy.members or run.policy.canaries else {"members"}
         try:
-            release.preflight(supplied)
+            preflight(run, supplied)
         except AuditError as error:
             raise pytest.UsageError(f"pandora-audit: {error}") from None
 

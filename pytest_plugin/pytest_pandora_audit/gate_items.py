@@ -1,18 +1,20 @@
-"""Collected as if it were a test module, once for each gate of the policy on each target."""
+"""Collected as if it were a test module, once for each task of the run."""
 
 import pytest
 
-from pandora_audit import Audit
-from pandora_audit.assertions import assert_gate
-from pandora_audit.gates.baseline import Entry, record_entry
-from pandora_audit.release import Duty
+from pandora_audit import Audit, GateError, NotMeasurableError
+from pandora_audit.run.loop import Outcome, Task, run_task
 
-BASELINE = pytest.StashKey[dict[str, Entry]]()
+TASK_OUTCOME = pytest.StashKey[Outcome]()
 
 
-def test_gate(request: pytest.FixtureRequest, privacy_audit: Audit, privacy_duty: Duty) -> None:
-    gate = privacy_duty.gate
-    if gate is None:
-        request.node.stash[BASELINE] = {privacy_duty.target: record_entry(privacy_audit)}
-    else:
-        assert_gate(gate, privacy_audit, request.getfixturevalue("privacy_audits")[gate.than] if gate.than else None)
+def test_gate(request: pytest.FixtureRequest, privacy_audit: Audit, privacy_task: Task) -> None:
+    def audit_of(name: str) -> Audit:
+        return privacy_audit if name == privacy_task.target else request.getfixturevalue("privacy_audits")[name]
+
+    outcome = request.node.stash[TASK_OUTCOME] = run_task(privacy_task, audit_of)
+    if outcome.problem:
+        raise NotMeasurableError(outcome.problem)
+    for result in outcome.results:
+        if result.verdict != "pass":
+            raise GateError(result)

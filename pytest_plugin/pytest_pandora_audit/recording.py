@@ -5,26 +5,29 @@ from typing import Any
 
 import pytest
 
-from pandora_audit import Audit, AuditError, GateError, assertions
+from pandora_audit import Audit, AuditError, GateError
 from pandora_audit.gates.verdict import GateResult
-from pandora_audit.ledger import Page, findings_of
-from pandora_audit.release import Release
 from pandora_audit.reports.text import printable
+from pandora_audit.run.loop import Outcome, findings_of, listening
+from pandora_audit.run.run import Run
 from pytest_pandora_audit.fixtures import PARTS
-from pytest_pandora_audit.gate_items import BASELINE
+from pytest_pandora_audit.gate_items import TASK_OUTCOME
 
-PAGE = "privacy_page"
+OUTCOME = "privacy_outcome"
 _FIXTURES = {*PARTS, "privacy_audit", "privacy_audits"}
 
 
 class Recording:
-    def __init__(self, config: pytest.Config, release: Release) -> None:
-        self._release = release
+    def __init__(self, config: pytest.Config, run: Run) -> None:
+        self._run = run
         self._details = config.getoption("privacy_report")
         self._results: list[GateResult] = []
         self._audits: list[Audit] = []
-        assertions.listeners.append(self._hear)
-        config.add_cleanup(lambda: assertions.listeners.remove(self._hear))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        with listening(self._hear):
+            return (yield)
 
     def _hear(self, result: GateResult, audits: list[Audit]) -> None:
         self._results.append(result)
@@ -53,23 +56,17 @@ class Recording:
             elif report.failed and not isinstance(error, GateError):
                 problem = f"The test {item.nodeid} failed."
         if results or problem or call.when == "call":
-            duty = getattr(getattr(item, "callspec", None), "params", {}).get("privacy_duty")
             try:
-                findings = findings_of([*self._release.audits, *audits])
+                findings = findings_of([*self._run.audits, *audits])
             except AuditError as broken:
                 findings, problem = [], str(broken)
-            page = Page(
-                duty=duty and duty.id,
-                results=results,
-                findings=findings,
-                baseline=item.stash.get(BASELINE, {}),
-                problem=problem,
-            )
-            setattr(report, PAGE, page.model_dump_json())
+            own = item.stash.get(TASK_OUTCOME, Outcome()) if call.when == "call" else Outcome()
+            outcome = own.model_copy(update={"results": results, "findings": findings, "problem": problem})
+            setattr(report, OUTCOME, outcome.model_dump_json())
         return report
 
     def _failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
-        """With no arguments and no locals, whatever `-l` and `--full-trace` say: a fixture may hold raw records."""
+        """Returns the failure with no arguments or locals, whatever `-l` says, since a fixture may hold raw records."""
         if isinstance(excinfo.value, GateError):
             details = f"\n      Details: {self._details}/report.html" if self._details else ""
             return printable(f"{excinfo.value}{details}")

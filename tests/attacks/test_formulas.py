@@ -9,7 +9,7 @@ from benchmarks import plain
 from pandora_audit import AuditError, InputError, TokenStats, attack
 from pandora_audit.attacks import logprobs
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.models import scoring
+from pandora_audit.models.local import scoring
 from tests import tiny
 
 

@@ -5,9 +5,10 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from benchmarks import plain
 from pandora_audit import GateError, assert_auc_below
+from pandora_audit.attacks.gradient_store import GradientStore
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.attacks.trace import Slabs, trace_scores
-from pandora_audit.models.updates import find_updates, update_gradients
+from pandora_audit.attacks.trace import trace_scores
+from pandora_audit.models.kernels import product
 from pandora_audit.stats.folds import cross_fit
 from pandora_audit.stats.roc import Roc
 from tests import tiny
@@ -46,7 +47,7 @@ def test_a_long_shared_opening_is_run_once_at_no_cost_to_the_trace(world, monkey
     module.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
     shared = audit.membership("update_trace").auc.value
     assert sum(lengths) < 200 * 50
-    monkeypatch.setattr("pandora_audit.models.updates._SHARED_TOKENS", 1000)
+    monkeypatch.setattr("pandora_audit.models.local.updates._SHARED_TOKENS", 1000)
     unshared = world.leaky.audit(target=module, members=members, holdout=holdout).membership("update_trace").auc.value
     assert shared > max(0.62, unshared - 0.03)
 
@@ -73,7 +74,7 @@ def test_half_precision_does_not_round_an_adapter_into_its_base(world, light):
 
 
 def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
-    updates = find_updates(light.inputs.target, light.inputs.base, rank=32)
+    updates = light.inputs.models.target.find_updates(light.inputs.models.base, rank=32)
     assert [update.basis.shape[1] for update in updates] == [16] * 14
     halfway, merged = world.fresh(), plain.load(world.base, world.light_lora.target).merge_and_unload()
     for ours, theirs in zip(halfway.parameters(), merged.parameters(), strict=True):
@@ -81,7 +82,7 @@ def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
     ids = torch.tensor(tiny.encode(world.few[:1]))
     (halfway(ids, labels=ids).loss * (ids.shape[1] - 1)).backward()
     spans = [(ids[0].numpy(), np.arange(1, ids.shape[1])), (ids[0].numpy(), np.arange(1, 9))]
-    [(places, gradients)] = update_gradients(light.inputs.target, updates, len(updates), spans, strength=0.5)
+    [(places, gradients)] = light.inputs.models.target.update_gradients(updates, len(updates), spans, strength=0.5)
     for update, gradient in zip(updates, gradients, strict=True):
         expected = halfway.get_submodule(update.layer.lstrip(".")).weight.grad
         for ours, side in zip(gradient, [(expected @ update.basis).T, update.outputs.T @ expected], strict=True):
@@ -104,7 +105,7 @@ def test_an_update_that_cannot_be_traced_is_never_dropped_silently(world):
 
 @pytest.mark.parametrize("name", ["update_trace", "ensemble"])
 def test_two_halves_of_a_holdout_average_chance(world, name):
-    evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).examination.evidence
+    evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).reading.evidence
     learner, aucs = ATTACKS[name].run(evidence, **ATTACKS[name].options({})), []
     for seed in range(20):
         labels = np.random.default_rng(seed).permutation(300) < 150
@@ -116,9 +117,9 @@ def test_two_halves_of_a_holdout_average_chance(world, name):
 def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
     torch.manual_seed(0)
     gradients = torch.randn(80, 32, 2500) * 1e8
-    slabs = Slabs([-gradients[:20].sum(0), torch.zeros(2, 9)], 80)
+    slabs = GradientStore([-gradients[:20].sum(0), torch.zeros(2, 9)], 80)
     slabs.add(list(range(80)), [gradients, torch.zeros(80, 2, 9)])
-    scores = trace_scores(slabs, np.arange(40, 80), np.zeros(40, bool), np.arange(40))
+    scores = trace_scores(slabs, np.arange(40, 80), np.zeros(40, bool), np.arange(40), product)
     assert max(slab.shape[-1] for slab, _ in slabs.read(np.arange(2))) <= 1024
     assert Roc.of(scores[:20], scores[20:]).auc.value > 0.95
 

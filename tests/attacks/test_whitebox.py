@@ -8,6 +8,7 @@ from pandora_audit import GateError, NotMeasurableError, assert_auc_below
 from pandora_audit.attacks import stealing
 from pandora_audit.attacks.gradient_features import feature_set, weight_features
 from pandora_audit.attacks.registry import ATTACKS
+from pandora_audit.models.kernels import product
 from tests import tiny
 
 
@@ -22,12 +23,12 @@ from tests import tiny
     ],
 )
 def test_gradient_norms_match_two_plain_passes(world, monkeypatch, family, changes):
-    monkeypatch.setattr("pandora_audit.models.gradients._PIECE_NUMBERS", {True: 64 * 50})
+    monkeypatch.setattr("pandora_audit.models.local.gradients._PIECE_NUMBERS", {True: 64 * 50})
     module = tiny.model(family, initializer_range=0.1, **changes)
     audit = world.leaky.audit(
         target=(module, tiny.tokenizer()), base=None, members=world.few[:2], holdout=world.unseen[:1]
     )
-    evidence = audit.examination.evidence
+    evidence = audit.reading.evidence
     expected = np.array([plain.gradient_norms(module, tokens.sequence) for tokens in evidence.tokens])
     np.testing.assert_allclose(np.exp(feature_set(evidence, "all")), expected.reshape(3, -1), rtol=1e-3, atol=1e-6)
     np.testing.assert_allclose(np.exp(feature_set(evidence, "input")), expected[:, -1], rtol=1e-3)
@@ -50,7 +51,7 @@ def test_gradient_norms_of_an_unmerged_adapter_on_tied_weights(world, adapted):
     config = LoraConfig(target_modules=adapted, init_lora_weights=False, task_type="CAUSAL_LM")
     module = get_peft_model(tiny.model(initializer_range=0.1, tie_word_embeddings=True), config).eval()
     sides = {"members": world.few[:2], "holdout": world.unseen[:1]}
-    evidence = world.leaky.audit(target=module, **sides).examination.evidence
+    evidence = world.leaky.audit(target=module, **sides).reading.evidence
     found = np.exp(feature_set(evidence, "all"))
     expected = np.array([plain.gradient_norms(module, tokens.sequence) for tokens in evidence.tokens])
     np.testing.assert_allclose(found, expected.reshape(3, -1), rtol=1e-3, atol=1e-6)
@@ -89,10 +90,10 @@ def test_the_hidden_size_is_stolen_from_logits_and_lemma_1_holds(width):
     # With W = Q A, the head is Q applied to A h, so the gradient by Q is the gradient by W times A'.
     module(torch.tensor(ids[None]), labels=torch.tensor(ids[None])).loss.backward()
     expected = module.lm_head.weight.grad @ (basis.T @ module.lm_head.weight.detach()).T
-    errors, states = stealing.gradient_factors(oracle, basis, ids, np.arange(1, len(ids)))
+    errors, states = stealing.gradient_factors(oracle, basis, ids, np.arange(1, len(ids)), product)
     np.testing.assert_allclose(errors.T @ states, expected, atol=1e-4)
     projection = torch.randn(4, tiny.VOCABULARY)
-    norms, projected = stealing.reduced_gradient(errors, states, projection)
+    norms, projected = stealing.reduced_gradient(errors, states, projection, product)
     np.testing.assert_allclose(projected, projection @ expected, atol=1e-3)
     np.testing.assert_allclose(norms, [expected.abs().sum(), expected.norm(), expected.abs().max()], rtol=1e-3)
 

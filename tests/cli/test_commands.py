@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from pandora_audit import Records
 from pandora_audit.cli.app import app
-from pandora_audit.models import loading
+from pandora_audit.models.local import loading
 from tests import tiny
 
 

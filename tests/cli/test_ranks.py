@@ -15,8 +15,8 @@ GATE = '[[gates]]\nattack = "update_trace"\nmetric = "auc"\nbelow = 0.65\n'
 DYING = """
 import os, signal
 from pandora_audit.cli.app import app
-from pandora_audit.models import crew, token_stats
-add, send = token_stats.StatsStore.add, crew._send
+from pandora_audit.models import ranks, token_stats
+add, send = token_stats.StatsStore.add, ranks._send
 def add_then_die(store, key, stats):
     add(store, key, stats)
     if len(store.known) >= 20:
@@ -61,7 +61,7 @@ def test_a_killed_rank_yields_no_verdict_and_two_ranks_finish_with_the_scores_of
     flags = [*world.leaky.flags("--"), "--report=out"]
     for patch, scored in [
         ("token_stats.StatsStore.add = add_then_die", ([60, 80], [60, 61])),  # 61 if the other's share was read first
-        ("crew._send = send_then_die", ([120, 120],)),
+        ("ranks._send = send_then_die", ([120, 120],)),
     ]:
         assert with_a_dying_rank(patch, flags) == [1, -9]
         assert "Another rank stopped, so there is no verdict" in capfd.readouterr().err
@@ -76,6 +76,6 @@ def test_a_killed_rank_yields_no_verdict_and_two_ranks_finish_with_the_scores_of
     for attack, within in [("flora", 1e-5), ("update_trace", 1e-2)]:
         expected = alone.membership(attack).member_scores
         assert shared.membership(attack).member_scores == pytest.approx(expected, abs=within)
-    assert shared.inputs.target._network is None  # so the ranks had left all of it in the cache
+    assert shared.inputs.models.target._network is None  # so the ranks had left all of it in the cache
     [gate] = json.loads(Path("out/report.json").read_text())["gates"]
     assert (gate["verdict"], gate["value"]) == ("fail", pytest.approx(alone.membership("update_trace").auc.value, 1e-3))

@@ -11,9 +11,9 @@ from scipy import stats
 from benchmarks import plain
 from pandora_audit import GateError, TokenStats, assert_extractable_fraction_below
 from pandora_audit.extraction.windows import find_windows
-from pandora_audit.models import sampling
-from pandora_audit.models.network import Network
-from pandora_audit.models.sampler import Sampler
+from pandora_audit.models.decoding import Decoding
+from pandora_audit.models.local import generation
+from pandora_audit.models.local.network import Network
 from pandora_audit.records.tokens import Tokens, View
 from tests import tiny
 
@@ -31,11 +31,11 @@ def test_the_sampler_is_that_of_transformers_and_the_shortcut_never_rules_out_a_
         transformers.TypicalLogitsWarper(0.9),
     ]
     expected = transformers.LogitsProcessorList(steps)(context, logits.clone()).softmax(1)
-    tokens, logp = sampling.candidates(Sampler(), logits.clone(), context)
+    tokens, logp = generation.candidates(Decoding(), logits.clone(), context)
     np.testing.assert_allclose(torch.zeros(1, 100).scatter(1, tokens, logp.exp()), expected, atol=1e-4)
     raw = logits[0].log_softmax(0)
     for token in expected[0].nonzero()[:, 0]:
-        assert not Sampler().rules_out(TokenStats(np.array([[raw[token], raw.max(), 0, 0, logits.max()]])))
+        assert not Decoding().rules_out(TokenStats(np.array([[raw[token], raw.max(), 0, 0, logits.max()]])))
 
 
 @pytest.mark.parametrize("resumes", [True, False])
@@ -46,13 +46,12 @@ def test_suffix_probabilities_and_our_draws_agree_with_generate(resumes):
     module.generation_config.top_k = 1  # the checkpoint's own settings must play no part
     with Network(module, "model").running() as network:
         network.resumes = resumes
-        ours = Counter(
-            map(tuple, sampling.generate(network, Sampler(), [prefix], 3, count, np.random.default_rng(0))[0].tolist())
-        )
+        [(_, drawn)] = generation.generate(network, Decoding(), [prefix], [3], count, np.random.default_rng(0))
+        ours = Counter(map(tuple, drawn.tolist()))
         suffixes = [*theirs, (5, 6, 7)]
         found = dict(
-            sampling.suffix_probabilities(
-                network, Sampler(), [np.r_[prefix, each] for each in suffixes], [4] * len(suffixes)
+            generation.suffix_probabilities(
+                network, Decoding(), [np.r_[prefix, each] for each in suffixes], [4] * len(suffixes)
             )
         )
     assert len(theirs) > 5
@@ -94,7 +93,7 @@ def test_a_reciting_model_fails_and_its_holdout_does_not_come_out(leaky_audit):
 
 
 def test_a_model_that_learned_no_record_passes_without_generating(world, monkeypatch):
-    monkeypatch.delattr(sampling, "generate")
+    monkeypatch.delattr(generation, "generate")
     assert assert_extractable_fraction_below(world.safe.audit(max_members=400, holdout=None), 0.01).value == 0
 
 

@@ -19,11 +19,11 @@ from pandora_audit import (
     assert_no_regression,
 )
 from pandora_audit.canaries.canaries import Canaries
-from pandora_audit.gates.baseline import Baseline, record_entry, write_baseline
+from pandora_audit.gates.baseline import REQUEST, Baseline, entry_of, write_baseline
 from pandora_audit.gates.verdict import decide
 from pandora_audit.records.recipe import Training
 from pandora_audit.reports.schema import Report
-from pandora_audit.results import Check
+from pandora_audit.support.stored import Check
 from tests import tiny
 
 
@@ -91,7 +91,7 @@ def steady(world):
 @pytest.fixture(scope="module")
 def baseline(steady, tmp_path_factory):
     path = tmp_path_factory.mktemp("baseline") / "baseline.json"
-    write_baseline(path, {"safe": record_entry(steady())})
+    write_baseline(path, {"safe": entry_of(steady().results(REQUEST))})
     return path
 
 
@@ -130,7 +130,7 @@ def test_a_baseline_is_small_and_its_order_needs_the_whole_sample(world, steady,
 
 def test_an_unhealthy_audit_gives_no_baseline(world):
     with pytest.raises(NotMeasurableError, match="target_differs_from_base"):
-        record_entry(world.leaky.audit(target=world.base))
+        entry_of(world.leaky.audit(target=world.base).results(REQUEST))
 
 
 def test_stored_files_of_format_1_still_open():

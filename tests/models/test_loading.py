@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks import plain
 from pandora_audit import Audit, GateError, InputError, assert_auc_below
-from pandora_audit.models import placement
+from pandora_audit.models.local import placement
 from tests import tiny
 
 RECORDS = tiny.texts(24, 7, 12)
@@ -81,7 +81,7 @@ def test_any_adapter_in_half_precision_can_be_scored_in_fp32(tmp_path, kind):
     config = ADAPTERS.get(kind, LoraConfig(target_modules=["in_proj"]))
     half = shaken(get_peft_model(plain.load(base), copy.deepcopy(config))).bfloat16()
     audit = Audit((half, tiny.tokenizer()), base, RECORDS[:12], RECORDS[12:], cache=False)
-    found = [stats.loss for stats in audit.examination.evidence.stats_in_fp32()[0]]
+    found = [stats.loss for stats in audit.reading.evidence.in_fp32().target]
     assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
     assert list(audit.membership().not_run) == (["update_trace"] if kind in ("prompt", "prefix") else [])
     np.testing.assert_allclose(found, losses(half.float()), atol=2e-3)
@@ -108,8 +108,10 @@ def test_a_memorising_model_fails_however_it_is_stored(world, tmp_path):
 
 def test_precision_is_chosen_and_the_same_for_both_models(world, tmp_path):
     half = world.fresh().bfloat16()
-    assert world.leaky.audit(target=tiny.save(half, tmp_path / "half")).inputs.target.module.dtype == torch.float32
-    assert world.leaky.audit(target=half).inputs.base.module.dtype == torch.bfloat16
+    assert (
+        world.leaky.audit(target=tiny.save(half, tmp_path / "half")).inputs.models.target.module.dtype == torch.float32
+    )
+    assert world.leaky.audit(target=half).inputs.models.base.module.dtype == torch.bfloat16
 
 
 def test_qlora_is_audited_as_it_ships_and_not_merged(world):
@@ -127,7 +129,7 @@ def test_qlora_is_audited_as_it_ships_and_not_merged(world):
     np.testing.assert_allclose(scores("flora", live, world.base), expected, rtol=2e-3)
     audit = world.leaky_lora.audit(model={"quantization": "nf4"})
     assert_fails(audit)
-    assert isinstance(audit.inputs.target.module, PeftModel)
+    assert isinstance(audit.inputs.models.target.module, PeftModel)
     assert audit.membership("update_trace").auc.value > 0.9
 
 
@@ -248,7 +250,7 @@ def test_one_model_is_held_at_a_time_when_two_do_not_fit(world, monkeypatch):
     monkeypatch.setattr(placement, "has_room", lambda model: False)
     held = []
     audit = world.leaky.audit(progress=lambda *_: held.append(sum(model._network is not None for model in models)))
-    models = audit.inputs.target, audit.inputs.base
+    models = audit.inputs.models.target, audit.inputs.models.base
     np.testing.assert_allclose(audit.membership("update_trace").member_scores, expected, atol=1e-5)
     assert max(held) == 1
 
@@ -257,14 +259,14 @@ def test_a_model_too_large_for_one_device_is_spread(world, monkeypatch):
     monkeypatch.setattr(placement, "device_for", lambda model: torch.device("cuda", 0))
     for free, expected in ((1000, "auto"), (10**12, {"": torch.device("cuda", 0)})):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, free))
-        assert placement.device_map(world.leaky.audit().inputs.target) == expected
+        assert placement.device_map(world.leaky.audit().inputs.models.target.spec) == expected
 
 
 @pytest.mark.hub
 def test_a_pretrained_hub_model_with_no_base():
     name, records = "EleutherAI/pythia-14m", [f"Record {place} notes {place * 7919} visits." for place in range(24)]
     audit = Audit(name, members=records[:12], holdout=records[12:], pretrained=True, cache=False)
-    sequences = audit.inputs.target.tokenizer(records[:12])["input_ids"]
+    sequences = audit.inputs.models.target.tokenizer(records[:12])["input_ids"]
     expected = [logp.mean() for logp, _ in plain.token_log_probs(plain.load(name), sequences)]
     np.testing.assert_allclose(audit.membership("loss").member_scores, expected, atol=2e-3)
     assert list(audit.membership().attacks) == ["loss", "zlib", "min_k", "min_k_plus_plus", "ensemble"]

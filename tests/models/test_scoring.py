@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from benchmarks import plain
 from pandora_audit import AuditError, InputError
 from pandora_audit.models import kernels
-from pandora_audit.models.batching import in_batches
-from pandora_audit.models.gradients import input_gradients
-from pandora_audit.models.network import Network
-from pandora_audit.models.precision import widened
-from pandora_audit.models.scoring import score
+from pandora_audit.models.local.batching import in_batches
+from pandora_audit.models.local.gradients import input_gradients
+from pandora_audit.models.local.network import Network
+from pandora_audit.models.local.precision import widened
+from pandora_audit.models.local.scoring import score
 from tests import tiny
 
 FAMILIES = {

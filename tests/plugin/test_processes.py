@@ -58,7 +58,7 @@ def holdout_set():
     return [json.loads(line) | {{"patient": f"other{sentinel}{{n}}"}} for n, line in enumerate(open({holdout!r}))]
 @pytest.fixture(scope="session", autouse=True)
 def a_library_that_talks(member_set):
-    from pandora_audit.models import scoring
+    from pandora_audit.models.local import scoring
     original = scoring.summarise
     def talkative(network, hidden, targets, **options):
         quoted = member_set[0]["text"], [987654321]

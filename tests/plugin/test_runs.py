@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.models import loading
+from pandora_audit.models.local import loading
 
 FLORA = '[[gates]]\nattack = "flora"\nmetric = "auc"\nbelow = 0.65\n'
 USER_TEST = """
@@ -36,7 +36,7 @@ def test_default_gates_fail_a_leaky_model_with_no_files_at_all(pytester, world, 
     result.assert_outcomes(failed=3)
     assert result.ret == 1
     result.stdout.fnmatch_lines(
-        ["FAIL  leaky: strongest (*) AUC is 1.000*", "*Details: out/report.html", "*not safe to serve*"]
+        ["FAIL  leaky: strongest (*) AUC is 1.000*", "*Details: out/report.html", "*over a limit for serving*"]
     )
     report = report_of(pytester)
     assert (report["format"], report["verdict"]) == (1, "fail")
@@ -58,7 +58,7 @@ def test_default_gates_pass_a_random_split_beside_the_users_tests(pytester, worl
     result = audit(pytester, *world.safe.flags())
     result.assert_outcomes(passed=4)
     assert (result.ret, report_of(pytester)["verdict"]) == (0, "pass")
-    result.stdout.fnmatch_lines(["*safe to serve and publish*"])
+    result.stdout.fnmatch_lines(["*within limits for serving and for publishing*"])
 
 
 def test_an_adapter_that_is_safe_to_serve_but_not_to_publish(pytester, world):
@@ -66,7 +66,11 @@ def test_an_adapter_that_is_safe_to_serve_but_not_to_publish(pytester, world):
     result = audit(pytester, *world.light_lora.flags(base=None))
     assert result.ret == 1
     result.stdout.fnmatch_lines(
-        ["*Without the weights, the strongest*", "*safe to serve, not safe to publish*", "*Serve the model without*"]
+        [
+            "*Without the weights, the strongest*",
+            "*not fully tested for serving; over a limit for publishing*",
+            "*Serve the model without*",
+        ]
     )
     policy(pytester, 'access = "logits"\n[[gates]]\nmetric = "auc"\nbelow = 0.65\n')
     assert audit(pytester, *world.light_lora.flags(base=None)).ret == 0

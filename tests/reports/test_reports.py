@@ -4,27 +4,25 @@ from html.parser import HTMLParser
 
 import pytest
 
-from pandora_audit.gates.judging import judge
 from pandora_audit.gates.wording import odds
-from pandora_audit.ledger import Ledger, Page, findings_of
-from pandora_audit.policy import Flags
-from pandora_audit.release import Release
 from pandora_audit.reports.html import render_html
 from pandora_audit.reports.progress import Display
 from pandora_audit.reports.schema import Report
 from pandora_audit.reports.text import render_markdown, render_terminal
+from pandora_audit.run.conclusion import conclude
+from pandora_audit.run.loop import Outcome, findings_of, run_task
+from pandora_audit.run.policy import Flags
+from pandora_audit.run.run import Run
 
 NAME = '<img src=x onerror="go()">|[a](https://example.com)\x1b[2J'
 
 
 def report_on(subject, folder, name, holdout=True):
     data = {"base": subject.base, "members": subject.members, "holdout": subject.holdout if holdout else None}
-    release = Release(Flags(folder, targets=[subject.target], **data))
-    audit, ledger = release.audit(release.names[0]), Ledger(release)
-    audit.name = name
-    for duty in release.duties:
-        ledger.add(Page(duty=duty.id, results=[judge(duty.gate, audit)], findings=findings_of([audit])))
-    return ledger.close(folder)
+    run = Run(Flags(folder, targets=[subject.target], **data))
+    run.audit(run.names[0]).name = name
+    outcomes = [run_task(task, run.audit) for task in run.tasks]
+    return conclude(run, [*outcomes, Outcome(findings=findings_of(run.audits))], folder)
 
 
 @pytest.fixture
@@ -68,7 +66,7 @@ def test_what_was_not_measured_is_not_shown_as_safe(world, tmp_path):
     report = report_on(world.safe, tmp_path, "model", holdout=False)
     assert [(gate.verdict, gate.value) for gate in report.gates] == [("inconclusive", None)] * 2 + [("pass", 0)]
     assert "Undecided" in render_html(report)
-    assert "safe to" not in render_html(report)
+    assert "within limits" not in render_html(report)
 
 
 def test_odds():
@@ -84,6 +82,7 @@ def test_odds():
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_ci(monkeypatch, ci):
     stream = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
     monkeypatch.setenv("CI", "true" if ci else "")
+    monkeypatch.setenv("TERM", "xterm")
     display = Display(stream)
     for done in range(1001):
         display("Scoring", done, 1000)

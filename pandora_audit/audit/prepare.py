@@ -1,0 +1,89 @@
+"""The first step of an audit: draw the sample and tokenize it. No weights load here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pandora_audit.audit.inputs import AuditOptions, Inputs
+from pandora_audit.errors import InputError
+from pandora_audit.records.encoding import Encoder
+from pandora_audit.records.record import Record
+from pandora_audit.records.sample import Drawn, Sample, draw
+from pandora_audit.records.tokens import Tokens
+from pandora_audit.stats.estimate import Bools, Ints
+from pandora_audit.support.files import digest
+
+LONGEST_READ = 4096
+
+
+@dataclass(frozen=True, repr=False)
+class EncodedRecord:
+    record: Record
+    tokens: Tokens
+    repeats: int
+    member: bool
+    group: str
+    """A record with no group is a group of its own."""
+
+
+@dataclass(frozen=True, repr=False)
+class Prepared:
+    sample: Sample
+    encoders: list[Encoder]
+    """Each way in which the rows may have been turned into tokens, the most usual first."""
+    records: list[EncodedRecord]
+    """The members, then the holdout records, under the first encoder."""
+
+
+def prepare(inputs: Inputs) -> Prepared:
+    sample, models, recipe = _draw_sample(inputs), inputs.models, inputs.recipe
+    lengths = [model.size().context_length for model in (models.target, models.base) if model]
+    limit = min(filter(None, [*lengths, recipe.max_length or LONGEST_READ]))
+    encoder = Encoder(models.target.tokenizer, recipe, limit, models.foreign(models.base or models.target))
+    encoders = [replace(encoder, prompt_format=each) for each in encoder.formats(sample.members.records)]
+    records = encode(sample.members, encoders[0])
+    if not records:
+        raise InputError(f"No record of {inputs.members.name} has a token to score: each is under two tokens.")
+    return Prepared(sample, encoders, records + encode(sample.holdout, encoders[0], member=False))
+
+
+def _draw_sample(inputs: Inputs) -> Sample:
+    """Returns the sample, which several targets share so that the training set is read once."""
+    options, workspace = inputs.options, inputs.models.workspace
+    limits = options.model_dump(include={"max_members", "probe_repeated", "seed"})
+    limits["max_holdout"] = options.max_holdout or max(options.max_members, AuditOptions().max_members)
+    reading = inputs.recipe.model_dump(include={"columns", "header", "group"})
+    key = digest("sample", inputs.data_digests(), repr(inputs.members), repr(inputs.holdout), reading, limits)
+
+    def read() -> Sample:
+        sample = draw(inputs.members, inputs.holdout, inputs.recipe, progress=workspace.progress, **limits)
+        if inputs.cache.folder and not inputs.data_digests().items() <= inputs.digests.items():
+            raise InputError("The data changed during the audit. Run it again.")
+        return sample
+
+    return workspace.once(key, read)
+
+
+def encode(drawn: Drawn, encoder: Encoder, *, member: bool = True) -> list[EncodedRecord]:
+    """Returns the records that have any token to score."""
+    encoded = [
+        EncodedRecord(
+            record,
+            encoder.encode(record),
+            repeats,
+            member,
+            digest(record.text) if record.group is None else str(record.group),
+        )
+        for record, repeats in zip(drawn.records, drawn.repeats, strict=True)
+    ]
+    return [each for each in encoded if each.tokens.scorable.any()]
+
+
+def labels_of(records: Sequence[EncodedRecord]) -> Bools:
+    return np.array([each.member for each in records], bool)
+
+
+def groups_of(records: Sequence[EncodedRecord]) -> Ints:
+    """Returns each record's group as a number. Numbers follow content, so the order of the rows changes no fold."""
+    return np.unique([each.group for each in records], return_inverse=True)[1]

@@ -1,0 +1,169 @@
+"""What an audit measures, as frozen values. Gates and reports read these, and never the audit itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pandora_audit.canaries.results import Exposure
+from pandora_audit.extraction.options import ExtractionOptions
+from pandora_audit.extraction.results import Extraction
+from pandora_audit.models.interface import Description, Size
+from pandora_audit.stats.estimate import Estimate, Floats, largest
+from pandora_audit.stats.roc import DEFAULT_FPR, Roc
+from pandora_audit.support.settings import Access
+from pandora_audit.support.stored import Check, Stored
+
+
+class Counts(Stored):
+    """What became of one side's rows."""
+
+    source: str = ""
+    read: int = 0
+    empty: int = 0
+    distinct: int = 0
+    sampled: int = 0
+    overlapping: int = 0
+    shared_group: int = 0
+    unusable: int = 0
+    truncated: int = 0
+    audited: int = 0
+    independent: int = 0
+    """What `audited` is worth once a group's records count as one."""
+    long_enough: int = 0
+    """How many are long enough for the default extraction window."""
+    tokens: int = 0
+
+
+class RecordCounts(Stored):
+    """What is known of the records before any weights load."""
+
+    members: Counts
+    holdout: Counts
+    size: Size
+
+
+class Side(Stored):
+    """The audited members, or the audited holdout records, in input order."""
+
+    counts: Counts = Counts()
+    names: list[str] = []
+    groups: list[int] = []
+    """Each record's group, numbered from 0, in no relation to the ids."""
+    repeats: list[int] = []
+    shuffle: list[int] = []
+    """An order that can be worked out only from the whole sample."""
+    loss: float | None = None
+    base_loss: float | None = None
+
+
+class RecipeUsed(Stored):
+    shapes: list[str]
+    loss: str
+    max_length: int
+    prompt_format: str | None
+    chat_template: str | None
+    """A hash of the template."""
+    inferred: list[str]
+    tokens_new_to_base: int
+
+
+class AuditedRecords(Stored):
+    """The records that were audited, and how."""
+
+    members: Side
+    holdout: Side
+    recipe: RecipeUsed
+    fingerprint: str
+    device: str
+    context_auc: float | None = None
+    """The AUC of `flora` on the prompts and user turns alone."""
+
+
+class Scores(Stored):
+    values: list[float]
+    """The scores of the members, then those of the holdout records."""
+
+
+class Health(Stored):
+    checks: list[Check]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Membership:
+    """One attack's scores, in input order. Higher means member."""
+
+    attack: str
+    access: Access
+    roc: Roc
+    records: AuditedRecords
+
+    @property
+    def member_scores(self) -> Floats:
+        return self.roc.members
+
+    @property
+    def holdout_scores(self) -> Floats:
+        return self.roc.holdout
+
+    @property
+    def attacks(self) -> "dict[str, Membership]":
+        return {self.attack: self}
+
+    @property
+    def auc(self) -> Estimate:
+        return largest(each.roc.auc for each in self.attacks.values())
+
+    def tpr(self, fpr: float = DEFAULT_FPR) -> Estimate:
+        if not 0 < fpr < 1:
+            raise ValueError("`fpr` is a share between 0 and 1, such as 0.01.")
+        return largest(each.roc.tpr(fpr) for each in self.attacks.values())
+
+    def most_exposed(self, count: int = 3) -> list[str]:
+        """Returns the members with the highest scores, by file and row."""
+        return [self.records.members.names[place] for place in self.roc.ranks[0].argsort()[:count]]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.attack}: AUC {self.auc.value:.3f}>"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Strongest(Membership):
+    """Estimates are the worst over the set. `attack` and the scores are those of the highest AUC."""
+
+    results: dict[str, Membership] = field(default_factory=dict)
+    not_run: dict[str, str] = field(default_factory=dict)
+    """Attacks of the set that could not run, with the reason."""
+
+    @property
+    def attacks(self) -> dict[str, Membership]:
+        return self.results
+
+
+@dataclass(frozen=True)
+class Request:
+    """The measurements that a gate needs."""
+
+    attack: str | None = None
+    attack_options: Mapping[str, Any] = field(default_factory=dict)
+    extraction: ExtractionOptions | None = None
+    exposure: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """All that an audit has found on one target, with the answers to one `Request` at hand."""
+
+    name: str
+    model: str
+    base: str | None
+    description: Description
+    access: Access
+    records: AuditedRecords
+    health: list[Check]
+    hashes: dict[str, str]
+    settings: dict[str, Any]
+    measured: Mapping[str, Membership | Extraction | Exposure]
+    """Every figure that has been asked for so far, by its label in the report."""
+    membership: Membership | None = None
+    extraction: Extraction | None = None
+    exposure: Exposure | None = None

@@ -1,0 +1,106 @@
+"""Counts and names the audited records, with none of their text."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from pandora_audit.attacks.registry import ATTACKS
+from pandora_audit.audit.inputs import Inputs
+from pandora_audit.audit.prepare import EncodedRecord, Prepared, groups_of
+from pandora_audit.audit.readings import Reading
+from pandora_audit.audit.results import AuditedRecords, Counts, RecipeUsed, RecordCounts, Side
+from pandora_audit.extraction.options import ExtractionOptions
+from pandora_audit.extraction.windows import find_windows
+from pandora_audit.records.sample import Sample
+from pandora_audit.records.tokens import View
+from pandora_audit.stats.estimate import effective_count
+from pandora_audit.stats.roc import Roc
+from pandora_audit.support.files import digest
+
+
+def count_records(inputs: Inputs, prepared: Prepared) -> RecordCounts:
+    """Returns what can be said before any weights load, assuming TRL's defaults."""
+    view = View("all" if inputs.recipe.loss == "all" else "reply")
+    members, holdout = (_counts(inputs, prepared.sample, prepared.records, view, member=side) for side in (True, False))
+    return RecordCounts(members=members, holdout=holdout, size=inputs.models.target.size())
+
+
+def summarise(inputs: Inputs, sample: Sample, reading: Reading) -> AuditedRecords:
+    records, evidence, encoder = reading.records, reading.evidence, reading.encoder
+    # A baseline lists records in an order keyed by `secret`, which takes the whole sample to work out.
+    keys = [
+        hashlib.sha256(bytes([each.member]) + each.record.text.encode(errors="replace")).digest() for each in records
+    ]
+    secret = hashlib.sha256(b"".join(sorted(keys))).digest()
+
+    def side(*, member: bool) -> Side:
+        indices = np.flatnonzero(reading.labels == member).tolist()
+        loss, base_loss = (
+            float(np.mean([stats[index].loss for index in indices])) if indices and stats else None
+            for stats in (evidence.target, evidence.base)
+        )
+        shuffled = [hashlib.sha256(secret + keys[index]).digest() for index in indices]
+        return Side(
+            counts=_counts(inputs, sample, records, evidence.view, member=member),
+            names=[records[index].record.name for index in indices],
+            groups=reading.groups[indices].tolist(),
+            repeats=[records[index].repeats for index in indices],
+            shuffle=sorted(range(len(indices)), key=shuffled.__getitem__),
+            loss=loss,
+            base_loss=base_loss,
+        )
+
+    shapes = sorted({each.record.shape for each in records})
+    formatted = bool({"instruction", "sharegpt"} & set(shapes))
+    guessable = ["loss", "max_length"] + ["prompt_format"] * formatted
+    recipe = RecipeUsed(
+        shapes=list(shapes),
+        loss="all tokens" if evidence.view.mask == "all" else "replies only",
+        max_length=min(evidence.view.max_length or encoder.limit, encoder.limit),
+        prompt_format=encoder.prompt_format if formatted else None,
+        chat_template=digest(encoder.template) if encoder.template else None,
+        inferred=[key for key in guessable if getattr(inputs.recipe, key) is None],
+        tokens_new_to_base=len(encoder.foreign),
+    )
+    return AuditedRecords(
+        members=side(member=True),
+        holdout=side(member=False),
+        recipe=recipe,
+        fingerprint=hashlib.sha256(secret).hexdigest()[:16],
+        device=inputs.models.target.size().device,
+        context_auc=_context_auc(reading),
+    )
+
+
+def _context_auc(reading: Reading) -> float | None:
+    context = reading.selecting(View("context", reading.evidence.view.max_length))
+    labels = context.labels
+    if labels.all() or not labels.any():
+        return None
+    attack = ATTACKS["flora" if context.evidence.base else "loss"]
+    scores = attack.scores(context.evidence, labels, context.groups, {})
+    return Roc.of(scores[labels], scores[~labels]).auc.value
+
+
+def _counts(inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], view: View, *, member: bool) -> Counts:
+    source, drawn = (inputs.members, sample.members) if member else (inputs.holdout, sample.holdout)
+    side, window = [each for each in records if each.member == member], ExtractionOptions()
+    tokens = [each.tokens for each in side]
+    return Counts(
+        source="" if source is None else source.name,
+        read=drawn.read,
+        empty=drawn.empty,
+        distinct=drawn.distinct,
+        sampled=len(drawn.records) + drawn.overlapping + drawn.shared_group,
+        overlapping=drawn.overlapping,
+        shared_group=drawn.shared_group,
+        unusable=len(drawn.records) - len(side),
+        truncated=sum(each.cut or len(each.sequence) > (view.max_length or np.inf) for each in tokens),
+        audited=len(side),
+        independent=round(effective_count(groups_of(side))) if side else 0,
+        long_enough=len(
+            {each.record for each in find_windows(tokens, view, window.prefix_tokens, window.suffix_tokens)}
+        ),
+        tokens=sum(len(each.sequence) for each in tokens),
+    )

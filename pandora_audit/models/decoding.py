@@ -1,0 +1,30 @@
+"""The settings with which text is sampled, and what a scoring pass alone can say about them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pandora_audit.models.token_stats import TokenStats
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The settings of Wang et al. (2024), applied in this order."""
+
+    repetition_penalty: float = 1.04
+    temperature: float = 0.58
+    top_k: int = 24
+    top_p: float = 0.8
+    typical_p: float = 0.9
+
+    def rules_out(self, suffix: TokenStats) -> bool:
+        """Returns True only if the suffix can never be drawn. That settles nearly every suffix, at no cost.
+
+        A token with odds r against the best has, with those below it, at most (k - 1) r of the best's mass, and top-p
+        cuts it if that share is at most 1 - p. The penalty never raises a token, and is assumed to hit the best.
+        """
+        best = suffix.top_logit
+        true = best + suffix.logp - suffix.top_logp
+        penalised = np.minimum(best * self.repetition_penalty, best / self.repetition_penalty)
+        least_odds = (1 - self.top_p) / (self.top_p * (self.top_k - 1))
+        return bool((true - penalised < self.temperature * np.log(least_odds) - 0.1).any())

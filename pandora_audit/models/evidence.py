@@ -1,0 +1,149 @@
+"""The scoring pass: what a target and its base say about each token of some records."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from pandora_audit.models.interface import Scoring, Span
+from pandora_audit.models.options import ModelOptions
+from pandora_audit.models.token_stats import StatsStore, TokenStats, sequence_key
+from pandora_audit.models.vocabulary import foreign_ids
+from pandora_audit.models.workspace import Workspace
+from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.stats.estimate import Floats, Ints
+from pandora_audit.support.files import digest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, repr=False)
+class ModelPair:
+    """A target, the model that it is compared with, and how both are run."""
+
+    target: Scoring
+    base: Scoring | None
+    workspace: Workspace
+    options: ModelOptions
+    seed: int
+
+    def evidence(self, tokens: Sequence[Tokens], view: View) -> "Evidence":
+        """Scores these records with both models. Sequences that were scored before come from the cache."""
+        target_all = self.score(self.target, tokens)
+        return Evidence(self, tokens, view, target_all, self.score(self.base, tokens) if self.base else None)
+
+    def score(self, model: Scoring, tokens: Sequence[Tokens], *, wait: bool = True) -> list[TokenStats]:
+        """Returns each record's statistics. With `wait`, processes take turns, so that none repeats another's work."""
+        cache, fingerprint = self.workspace.cache, model.fingerprint(self.workspace.cache)
+        store = self.workspace.once(("token stats", fingerprint), lambda: StatsStore(cache, fingerprint))
+        sequences = [self.readable(each.sequence, model) for each in tokens]
+        keys = [sequence_key(ids) for ids in sequences]
+        with store.lock() if wait else nullcontext():
+            store.refresh()
+            if missing := {key: ids for key, ids in zip(keys, sequences, strict=True) if key not in store.known}:
+                self._score_into(store, model, missing)
+        return [store.known[key] for key in keys]
+
+    def _score_into(self, store: StatsStore, model: Scoring, sequences: dict[bytes, Ints]) -> None:
+        keys, task = list(sequences), f"Scoring {model.name}"
+        done, total = 0, sum(map(len, sequences.values()))
+        self.workspace.progress(task, done, total)
+        try:
+            for index, stats in model.score(list(sequences.values())):
+                store.add(keys[index], stats)
+                done += len(stats) + 1
+                self.workspace.progress(task, done, total)
+        finally:
+            store.flush()
+
+    def foreign(self, model: Scoring) -> Ints:
+        """Returns the target's tokens that `model` lacks."""
+        if model is self.target:
+            return np.empty(0, np.int64)
+        return self.workspace.once(("foreign ids", self.target, model), lambda: foreign_ids(self.target, model))
+
+    def readable(self, ids: Ints, model: Scoring) -> Ints:
+        """Returns `ids` with an EOS in place of each token that `model` lacks. Those positions are never scored."""
+        if not len(foreign := self.foreign(model)):
+            return ids
+        eos = self.target.tokenizer.eos_token_id
+        return np.where(np.isin(ids, foreign), 0 if eos is None or eos in foreign else eos, ids)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Evidence:
+    """Scored records. It carries no labels, so nothing computed from it can depend on who is a member."""
+
+    models: ModelPair
+    tokens: Sequence[Tokens]
+    view: View
+    target_all: list[TokenStats]
+    """For each record, the target's statistics of every token after the first, whether selected or not."""
+    base_all: list[TokenStats] | None
+
+    def once(self, name: Hashable, compute: Callable[[], T]) -> T:
+        """Computes features of the target that several attacks share, once for these tokens."""
+        content = [sequence_key(np.concatenate(span)).hex() for span in self.spans]
+        return self.models.workspace.once((name, self.models.target, self.models.seed, digest(content)), compute)
+
+    def selecting(self, view: View) -> "Evidence":
+        """Returns the same records with other tokens selected."""
+        return self if view == self.view else replace(self, view=view)
+
+    def subset(self, records: Iterable[int]) -> "Evidence":
+        kept = list(records)
+        base_all = None if self.base_all is None else [self.base_all[index] for index in kept]
+        tokens, target_all = [self.tokens[index] for index in kept], [self.target_all[index] for index in kept]
+        return replace(self, tokens=tokens, target_all=target_all, base_all=base_all)
+
+    def against(self, reference: Scoring) -> "Evidence":
+        """Returns the same records with `reference` in the base's place."""
+        models = replace(self.models, base=reference)
+        return replace(self, models=models, base_all=models.score(reference, self.tokens))
+
+    def in_fp32(self) -> "Evidence":
+        """Returns the same records scored again, free of the rounding of lower precision."""
+        models = self.models
+
+        def rescored(model: Scoring) -> list[TokenStats]:
+            sequences = [models.readable(each.sequence, model) for each in self.tokens]
+            return [stats for _, stats in sorted(model.score_exactly(sequences, models.target))]
+
+        return replace(
+            self, target_all=rescored(models.target), base_all=rescored(models.base) if models.base else None
+        )
+
+    @cached_property
+    def places(self) -> list[Ints]:
+        """For each record, the positions of its selected tokens."""
+        return [self.view.places(tokens) for tokens in self.tokens]
+
+    @cached_property
+    def target(self) -> list[TokenStats]:
+        """For each record, the target's statistics of the selected tokens."""
+        return list(map(TokenStats.at, self.target_all, self.places))
+
+    @cached_property
+    def base(self) -> list[TokenStats]:
+        """For each record, the base's statistics of the selected tokens. The list is empty with no base."""
+        return list(map(TokenStats.at, self.base_all or [], self.places))
+
+    @cached_property
+    def gains(self) -> list[Floats]:
+        """For each selected token, the target's log-probability minus the base's, or the target's with no base."""
+        if not self.base:
+            return [stats.logp for stats in self.target]
+        return [target.logp - base.logp for target, base in zip(self.target, self.base, strict=True)]
+
+    @cached_property
+    def spans(self) -> list[Span]:
+        return [(tokens.ids, places) for tokens, places in zip(self.tokens, self.places, strict=True)]
+
+    @cached_property
+    def text(self) -> list[str]:
+        """For each record, its selected tokens, decoded."""
+        selected = [tokens.ids[places].tolist() for tokens, places in zip(self.tokens, self.places, strict=True)]
+        return list(self.models.target.tokenizer.batch_decode(selected))

@@ -1,0 +1,145 @@
+"""What a model can do, as protocols. Every model scores, and the rest is optional. Callers see nothing else."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from pandora_audit.errors import NotMeasurableError
+from pandora_audit.models.decoding import Decoding
+from pandora_audit.models.token_stats import TokenStats
+from pandora_audit.records.recipe import Training
+from pandora_audit.stats.estimate import Floats, Ints
+from pandora_audit.support.cache import Cache
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pandora_audit.models.update import GradientBatch, Update
+
+Span = tuple[Ints, Ints]
+"""A sequence of token ids, and the positions in it that carry loss."""
+
+Scored = Iterator[tuple[int, TokenStats]]
+"""Each sequence's index with its statistics, in any order."""
+
+GradientSink = Callable[[int, int, "Tensor"], None]
+"""Receives a weight's index, an offset into its numbers, and their gradient, which it may overwrite."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known of a model without importing torch."""
+
+    method: str = "full weights"
+    lora_rank: int | None = None
+    epoch: float | None = None
+    dtype: str = "float32"
+    quantization: dict[str, Any] | None = None
+    training: Training = field(default_factory=Training)
+    folder_name: str | None = None
+    default_base: object = None
+    """What to open as the base when the user gives none."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """What a model can take, and what it needs. None and 0 mean that it does not say."""
+
+    context_length: int | None = None
+    vocabulary: int | None = None
+    parameters: int = 0
+    weight_bytes: int = 0
+    device: str = "cpu"
+
+
+@runtime_checkable
+class Scoring(Protocol):
+    """Gives the log-probabilities of given tokens. A subclass writes `name`, `tokenizer`, `fingerprint` and `score`."""
+
+    name: str
+
+    @property
+    def tokenizer(self) -> Any:
+        """A transformers tokenizer, or an object that behaves as one."""
+
+    def fingerprint(self, cache: Cache) -> str:
+        """Returns a hash of everything that decides the model's output. Results are cached under it."""
+
+    def score(self, sequences: Sequence[Ints]) -> Scored:
+        """Yields the statistics of each sequence's tokens, from the second on."""
+
+    def score_exactly(self, sequences: Sequence[Ints], target: "Scoring") -> Scored:
+        """Yields what `score` would in fp32, for a model in lower precision that is `target` or its base."""
+        raise NotMeasurableError(f"{self.name} cannot be run in fp32.")
+
+    def tokenizer_fingerprint(self, cache: Cache) -> str:
+        return self.fingerprint(cache)
+
+    def describe(self) -> Description:
+        return Description()
+
+    def size(self) -> Size:
+        return Size()
+
+    def check_unchanged(self) -> None:
+        """Raises InputError if the model has changed since its fingerprint was taken."""
+        return
+
+
+@runtime_checkable
+class Generating(Protocol):
+    """Samples text."""
+
+    def suffix_probabilities(
+        self, decoding: Decoding, sequences: Sequence[Ints], starts: Sequence[int]
+    ) -> Iterator[tuple[int, float]]:
+        """Yields each sequence's index, and the chance that one draw continues it from its start to its end."""
+
+    def generate(
+        self, decoding: Decoding, prefixes: Sequence[Ints], lengths: Sequence[int], count: int, rng: np.random.Generator
+    ) -> Iterator[tuple[int, Ints]]:
+        """Yields each prefix's index, and (count, length) tokens drawn after it. An EOS does not end a draw."""
+
+
+@runtime_checkable
+class ShowingLogits(Protocol):
+    """Gives the whole distribution at each position, so its `TokenStats` have a mean and a standard deviation."""
+
+    def logits_oracle(self) -> AbstractContextManager[Callable[[Ints], "Tensor"]]:
+        """Opens a function from one sequence to its (length, vocabulary) logits."""
+
+
+@runtime_checkable
+class ShowingWeights(Protocol):
+    """Gives what someone who holds the weights can compute."""
+
+    def find_updates(self, base: Scoring, *, rank: int) -> "list[Update]":
+        """Returns how each linear layer differs from the base's, in the model's order."""
+
+    def update_gradients(
+        self, updates: "Sequence[Update]", last: int, spans: Sequence[Span], *, strength: float
+    ) -> "Generator[GradientBatch, None, None]":
+        """Yields the gradients of each span's summed loss along the `last` updates, with all applied at `strength`."""
+
+    def input_gradients(self, spans: Sequence[Span]) -> "Iterator[tuple[int, Tensor]]":
+        """Yields each span's index, and the gradient of its mean loss by its input embeddings."""
+
+    def weight_sizes(self) -> list[int]:
+        """Returns how many numbers each weight has."""
+
+    def weight_gradients(self, spans: Sequence[Span], sink: GradientSink) -> "Iterator[Tensor]":
+        """For each span in order, hands `sink` the gradient by every weight, then yields that by the input."""
+
+    def score_perturbed(self, sequences: Sequence[Ints], *, noise: float, seed: int) -> Scored:
+        """Yields what `score` gives with Gaussian noise on every weight."""
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    """Can be trained further."""
+
+    def tuned(self, spans: Sequence[Span], log_probs: Sequence[Floats], *, epochs: int, seed: int) -> Scoring:
+        """Returns a copy with a fresh adapter, fitted to give each span's tokens these log-probabilities."""

@@ -1,0 +1,133 @@
+"""A saved model on disk, inspected without loading it."""
+
+import json
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pandora_audit.errors import InputError
+from pandora_audit.models.folders import epochs_of, holds_model
+from pandora_audit.records.recipe import RECIPE_FILE, Training
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest, file_stamp
+
+_TOKENIZER_FILES = ["tokenizer.json", "*.model", "vocab.*", "*.tiktoken"]
+_FILES = [
+    "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "*config.json", "*.py",
+    *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE,
+]  # fmt: skip
+_HUB_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    dtype = None  # the user's options decide it
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        """Returns the folder of that name, or else downloads the model from the hub."""
+        folder = Path(name).expanduser()
+        if folder.is_file():
+            raise InputError(f"{name} is a file. Give the folder that holds the model.")
+        checkpoint = cls(name, folder.absolute() if folder.is_dir() else _download(name, revision))
+        checkpoint._check()
+        return checkpoint
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / "adapter_config.json").exists()
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(self._matching(_TOKENIZER_FILES))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self._json("adapter_config.json" if self.is_adapter else "config.json")
+
+    @property
+    def adapter_config(self) -> dict[str, Any]:
+        """The adapter's configuration, which is empty for a full model."""
+        return self.config if self.is_adapter else {}
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        return self.config.get("quantization_config")
+
+    @property
+    def weights(self) -> list[Path]:
+        return self._matching(["adapter_model.safetensors" if self.is_adapter else "model*.safetensors"])
+
+    @property
+    def training(self) -> Training:
+        saved = self._json(RECIPE_FILE) if (self.folder / RECIPE_FILE).exists() else {}
+        return Training.parse(saved, f"{self.name}/{RECIPE_FILE}")
+
+    @property
+    def epoch(self) -> float | None:
+        return self._json("trainer_state.json").get("epoch") if (self.folder / "trainer_state.json").exists() else None
+
+    def digest(self, cache: Cache) -> str:
+        return digest({path.name: cache.file_digest(path) for path in self._matching(_FILES)})
+
+    def stamp(self) -> object:
+        return [file_stamp(path) for path in self._matching(_FILES)]
+
+    def _matching(self, patterns: list[str]) -> list[Path]:
+        paths = sorted(self.folder.iterdir())
+        return [path for path in paths if any(fnmatch(path.name, each) for each in patterns) and path.is_file()]
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / name).read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"Cannot read {name} of {self.name}: {error}.") from None
+
+    def _check(self) -> None:
+        if not holds_model(self.folder):
+            inside = ", ".join(path.name for path in epochs_of(self.folder))
+            advice = f"Pick one of {inside}." if inside else "Give the folder that `save_pretrained` wrote."
+            raise InputError(f"{self.name} holds neither config.json nor adapter_config.json. {advice}")
+        if self.is_adapter and self._matching(["model*.safetensors", "pytorch_model*.bin"]):
+            raise InputError(
+                f"{self.name} holds both an adapter and full weights, so it is not clear which would ship, or whether "
+                "the adapter is already merged. Put each in a folder of its own."
+            )
+        if not self.weights:
+            raise InputError(
+                f"{self.name} has no safetensors weights. Pickled weights (.bin, .pt) can run code, so we do not open "
+                "them: load the model where you trust it and call `save_pretrained`."
+            )
+        if not self.config:
+            raise InputError(f"The configuration of {self.name} is empty.")
+
+
+def _download(name: str, revision: str | None) -> Path:
+    if not _HUB_NAME.fullmatch(name):
+        raise InputError(f"There is no model folder at {name}.")
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    hidden = isinstance(cached, str) and not are_progress_bars_disabled()  # only a first download is worth showing
+    try:
+        if hidden:
+            disable_progress_bars()
+        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
+    except Exception as error:
+        # transformers fetches fewer files than we ask for, and offline those have to do.
+        if isinstance(error, LocalEntryNotFoundError) and isinstance(cached, str):
+            return Path(cached).parent
+        raise InputError(
+            f"{name} is not a folder here, and the hub did not give a model of that name ({type(error).__name__}). "
+            "Check the name, your login and the network, or give a local folder."
+        ) from None
+    finally:
+        if hidden:
+            enable_progress_bars()

@@ -1,0 +1,198 @@
+"""A local model behind every protocol of the interface. torch is imported only by the methods that run it."""
+
+import gc
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pandora_audit.errors import InputError, NotMeasurableError
+from pandora_audit.models.decoding import Decoding
+from pandora_audit.models.interface import Description, GradientSink, Scored, Scoring, Size, Span
+from pandora_audit.models.local import tokenizer as tokenizers
+from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.live import Live
+from pandora_audit.models.local.spec import ModelSpec
+from pandora_audit.models.options import ModelOptions
+from pandora_audit.stats.estimate import Floats, Ints
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from pandora_audit.models.local.network import Network
+    from pandora_audit.models.update import GradientBatch, Update
+
+
+class Model(Scoring):
+    """A folder, a hub name, or a live transformers or peft model with its tokenizer. It loads on first use."""
+
+    def __init__(self, source: Any, tokenizer: Any = None, *, options: ModelOptions | None = None) -> None:
+        options = options or ModelOptions()
+        if isinstance(source, tuple) and len(source) == 2:
+            source, tokenizer = source
+        if isinstance(source, str | os.PathLike):
+            source = ModelSpec(Checkpoint.find(os.fspath(source), options.revision), options, tokenizer)
+        elif hasattr(source, "get_output_embeddings"):
+            source = ModelSpec(Live(source), options, tokenizer)
+        if not isinstance(source, ModelSpec):
+            raise InputError(f"A model is a folder, a hub name or a transformers model, not a {type(source).__name__}.")
+        self.spec, self.name = source, source.name
+        self._network: Network | None = None
+        self._identity: tuple[str, object] | None = None  # the fingerprint, and the stamp that was taken with it
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name}>"
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return tokenizers.load_tokenizer(self.spec)
+
+    @property
+    def module(self) -> Any:
+        """The transformers model."""
+        return self.network.module
+
+    @property
+    def network(self) -> "Network":
+        """The loaded model. Do not keep it while using another: it is let go when memory is short."""
+        if self._network is None:
+            from pandora_audit.models.local import loading, network, placement
+
+            source = self.spec.source
+            if isinstance(source, Checkpoint) and not placement.has_room(self.spec):
+                # Memory belongs to the whole process, so the models of other audits make room too.
+                for other in [each for each in gc.get_objects() if type(each) is Model]:
+                    other._network = None
+                gc.collect()
+                placement.return_memory()
+            module = source.module if isinstance(source, Live) else loading.load(self.spec)
+            self.check_unchanged()
+            self._network = network.Network(module, self.name, fast_kernels=self.spec.options.fast_kernels)
+        return self._network
+
+    def fingerprint(self, cache: Cache) -> str:
+        if self._identity is None:
+            stamp, spec = self._stamp(), self.spec
+            contents = [each.source.digest(cache) for each in (spec, spec.beneath) if each]
+            self._identity = digest(contents, spec.dtype, spec.quantization), stamp
+        return self._identity[0]
+
+    def _stamp(self) -> object:
+        return [each.source.stamp() for each in (self.spec, self.spec.beneath) if each]
+
+    def check_unchanged(self) -> None:
+        if self._identity and self._identity[1] != self._stamp():
+            raise InputError(f"{self.name} changed during the audit. Start a new one once training has finished.")
+
+    def tokenizer_fingerprint(self, cache: Cache) -> str:
+        return tokenizers.tokenizer_digest(self.spec, cache)
+
+    def describe(self) -> Description:
+        spec, adapter = self.spec, self.spec.source.adapter_config
+        kind = str(getattr(adapter.get("peft_type"), "value", adapter.get("peft_type")))
+        rank = adapter.get("r") if kind == "LORA" else None
+        return Description(
+            method=f"LoRA, rank {rank}" if rank else f"{kind} adapter" if adapter else "full weights",
+            lora_rank=rank,
+            epoch=spec.source.epoch,
+            dtype=spec.dtype,
+            quantization=spec.quantization,
+            training=spec.source.training,
+            folder_name=PurePath(self.name).name or self.name if isinstance(spec.source, Checkpoint) else None,
+            default_base=spec.base or adapter.get("base_model_name_or_path") or None,
+        )
+
+    def size(self) -> Size:
+        return self._size
+
+    @cached_property
+    def _size(self) -> Size:
+        from pandora_audit.models.local.placement import size_of
+
+        return size_of(self.spec)
+
+    def score(self, sequences: Sequence[Ints]) -> Scored:
+        from pandora_audit.models.local.scoring import score
+
+        with self.network.running() as network:
+            yield from score(network, sequences)
+
+    def score_exactly(self, sequences: Sequence[Ints], target: Scoring) -> Scored:
+        from pandora_audit.models.local import placement, precision, scoring
+
+        # Loading a full fine-tune in half precision may itself round the update away, so both are read again.
+        pair = [target.spec, target.spec.base] if isinstance(target, Model) else [None]
+        saved = all(each and isinstance(each.source, Checkpoint) and not each.beneath for each in pair)
+        exact = replace(self.spec, options=self.spec.options.model_copy(update={"dtype": "float32"}))
+        model = Model(exact) if saved and not exact.quantization and placement.has_room(exact) else self
+        with model.network.running() as network, precision.widened(network.module):
+            yield from scoring.score(network, sequences)
+
+    def suffix_probabilities(
+        self, decoding: Decoding, sequences: Sequence[Ints], starts: Sequence[int]
+    ) -> Iterator[tuple[int, float]]:
+        from pandora_audit.models.local.generation import suffix_probabilities
+
+        with self.network.running() as network:
+            yield from suffix_probabilities(network, decoding, sequences, starts)
+
+    def generate(
+        self, decoding: Decoding, prefixes: Sequence[Ints], lengths: Sequence[int], count: int, rng: np.random.Generator
+    ) -> Iterator[tuple[int, Ints]]:
+        from pandora_audit.models.local.generation import generate
+
+        with self.network.running() as network:
+            yield from generate(network, decoding, prefixes, lengths, count, rng)
+
+    @contextmanager
+    def logits_oracle(self) -> "Iterator[Callable[[Ints], Tensor]]":
+        import torch
+
+        with self.network.running() as network:
+            yield lambda ids: network.logits(network.hidden(torch.tensor(ids[None]))[0])
+
+    def find_updates(self, base: Scoring, *, rank: int) -> "list[Update]":
+        from pandora_audit.models.local.updates import find_updates
+
+        if not isinstance(base, Model):
+            raise NotMeasurableError(f"The weights of {base.name} are not at hand, so the update cannot be read.")
+        return find_updates(lambda: self.network, lambda: base.network, rank=rank)
+
+    def update_gradients(
+        self, updates: "Sequence[Update]", last: int, spans: Sequence[Span], *, strength: float
+    ) -> "Generator[GradientBatch, None, None]":
+        from pandora_audit.models.local.updates import update_gradients
+
+        return update_gradients(self.network, updates, last, spans, strength=strength)
+
+    def input_gradients(self, spans: Sequence[Span]) -> "Iterator[tuple[int, Tensor]]":
+        from pandora_audit.models.local.gradients import input_gradients
+
+        with self.network.running(gradients=True) as network:
+            yield from input_gradients(network, spans)
+
+    def weight_sizes(self) -> list[int]:
+        return [weight.numel() for weight in self.network.weights]
+
+    def weight_gradients(self, spans: Sequence[Span], sink: GradientSink) -> "Iterator[Tensor]":
+        from pandora_audit.models.local.gradients import weight_gradients
+
+        with self.network.running(gradients=True) as network:
+            yield from (weight_gradients(network, span, sink) for span in spans)
+
+    def score_perturbed(self, sequences: Sequence[Ints], *, noise: float, seed: int) -> Scored:
+        with self.network.perturbed(noise, seed=seed):
+            yield from self.score(sequences)
+
+    def tuned(self, spans: Sequence[Span], log_probs: Sequence[Floats], *, epochs: int, seed: int) -> "Model":
+        from pandora_audit.models.local import loading, tuning
+
+        student = tuning.fit_adapter(loading.load(self.spec), spans, log_probs, epochs=epochs, seed=seed)
+        return Model(ModelSpec(Live(student), self.spec.options, self.tokenizer, self.spec))

@@ -1,0 +1,178 @@
+"""A loaded model, split into body and head so that no logits tensor need exist for a whole batch.
+
+Nothing here knows an architecture. The body's output is caught on its way into the head, and each shortcut is checked
+against the model's own forward pass before it is used.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from pandora_audit.errors import InputError
+from pandora_audit.models.kernels import accelerated, matrix_product
+
+TILE_TOKENS = 1024
+_CPU_TILE_WORDS = 1024  # a tile of logits then stays in the processor's cache
+_GPU_TILE_WORDS = 16_384
+_REPLAY_LOGITS = 1 << 24
+_PAST = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"  # renamed within 5.x
+
+
+def probe_ids(module: Any) -> Tensor:
+    embeddings = next(module.get_input_embeddings().parameters())
+    size = int(module.config.get_text_config().vocab_size)
+    return (torch.arange(3, 15, device=embeddings.device)[None] * 37) % size
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Returns whether the two are equal up to rounding."""
+    tolerance = 2e-4 if theirs.dtype == torch.float32 else 4e-2
+    ours, theirs = ours.float().nan_to_num(neginf=0), theirs.float().nan_to_num(neginf=0)
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())
+
+
+class Network:
+    def __init__(self, module: Any, name: str, *, fast_kernels: bool = True) -> None:
+        self.module, self.name, self._fast_kernels = module, name, fast_kernels
+        self.product = matrix_product(fast=fast_kernels)
+        self.head = module.get_output_embeddings()
+        if self.head is None or getattr(module.config, "is_encoder_decoder", False):
+            raise InputError(f"{name} is not a causal language model, and only those can be audited.")
+        self._probe = probe_ids(module)
+        self.device = self._probe.device
+        # Both paths get one batch and the same kernels: some models, such as Pythia, magnify any change in rounding.
+        two_endings = torch.cat([self._probe, torch.cat([self._probe[:, :6], self._probe[:, 6:].flip(1)], 1)])
+        with self.running():
+            expected = module(input_ids=two_endings, use_cache=False).logits[0, -self._probe.shape[1] :]
+        if expected.isnan().any():
+            raise InputError(f"{name} gives NaN. Its training diverged, or `model.dtype` is too narrow for it.")
+        self.vocabulary = int(expected.shape[-1])
+        with self.running():
+            self._hidden, other = self.hidden(two_endings)
+            if not agree(other[:6], self._hidden[:6]):
+                raise InputError(f"{name} is not a causal language model: its output depends on later tokens.")
+            # A soft cap is invisible on small logits, hence the magnified copy.
+            states = torch.cat([self._hidden, self._hidden * 1000])
+            replayed = self._replay(states).chunk(2)
+            if not agree(replayed[0], expected):
+                raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
+            self.plain_head = type(self.head) is torch.nn.Linear and all(
+                map(agree, self.head(states).chunk(2), replayed)
+            )
+
+    @contextmanager
+    def running(self, *, gradients: bool = False) -> Iterator["Network"]:
+        """Makes the model ready for the methods below, and leaves a live model as it was found."""
+        kernels = accelerated(self.module, frozen=True) if self._fast_kernels else nullcontext()
+        with self._evaluating(), kernels, torch.set_grad_enabled(gradients):
+            yield self
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for weight in self.module.parameters() if weight.is_floating_point()]
+
+    @contextmanager
+    def perturbed(self, noise: float, *, seed: int) -> Iterator[None]:
+        """Adds Gaussian noise to every weight. The true ones are set aside, as subtracting would not restore them."""
+        generator = torch.Generator().manual_seed(seed)
+        originals = []
+        try:
+            for weight in self.weights:
+                originals.append((weight, weight.data.cpu()))
+                weight.data = torch.randn(weight.shape, generator=generator).mul_(noise).to(weight).add_(weight.data)
+            yield
+        finally:
+            for weight, data in originals:
+                weight.data = data.to(weight.device)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        training = [layer for layer in self.module.modules() if layer.training]
+        trainable = [weight for weight in self.module.parameters() if weight.requires_grad]
+        self.module.eval().requires_grad_(False)
+        try:
+            yield
+        finally:
+            for layer in training:
+                layer.training = True
+            for weight in trainable:
+                weight.requires_grad_(True)
+
+    def hidden(self, ids: Tensor) -> Tensor:
+        """Returns (batch, length, width) hidden states. Padding on the right needs no mask, as nothing looks ahead."""
+        return self._body(ids, use_cache=False)[0]
+
+    def resume(self, ids: Tensor, past: Any = None) -> tuple[Tensor, Any]:
+        """Returns the hidden states and the key-value cache, going on from the cache `past`, which is used up."""
+        return self._body(ids, use_cache=True, **{_PAST: past})
+
+    @staticmethod
+    def branch(past: Any, copies: int) -> Any:
+        past = copy.deepcopy(past)
+        past.batch_repeat_interleave(copies)
+        return past
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns (tokens, vocabulary) logits in fp32, from (tokens, width) hidden states."""
+        return (self.head(hidden) if self.plain_head else self._replay(hidden)).float()
+
+    @property
+    def tiled(self) -> bool:
+        return self.plain_head and not self.head.weight.is_meta
+
+    @property
+    def chunk_tokens(self) -> int:
+        """How many positions to give `logit_tiles` at a time."""
+        return 2 * TILE_TOKENS if self.tiled else max(1, _REPLAY_LOGITS // self.vocabulary)
+
+    @property
+    def word_tiles(self) -> list[slice]:
+        width = _CPU_TILE_WORDS if self.device.type == "cpu" else _GPU_TILE_WORDS
+        return [slice(start, start + width) for start in range(0, self.vocabulary, width)]
+
+    def logit_tiles(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yields the logits, a stretch of the vocabulary at a time. Each tile may be overwritten."""
+        whole = None if self.tiled else self.logits(hidden).clamp(min=-1e9)
+        for words in self.word_tiles:
+            if whole is not None:
+                yield words, whole[:, words]
+            else:
+                weight, bias = self.head.weight, self.head.bias
+                hidden = hidden.to(weight.device, torch.promote_types(hidden.dtype, weight.dtype))
+                bias = bias if bias is None else bias[words].to(hidden)
+                yield words, self.product(hidden, weight[words].to(hidden), bias).float()
+
+    def _body(self, ids: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        caught = []
+
+        def catch(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor]:
+            caught.append(inputs[0])
+            return (inputs[0][:, :0],)
+
+        with self.head.register_forward_pre_hook(catch):
+            output = self.module(input_ids=ids.to(self.device), **options)
+        # Prompt tuning adds positions at the front.
+        return caught[0][:, -ids.shape[1] :], getattr(output, _PAST, None)
+
+    def _replay(self, hidden: Tensor) -> Tensor:
+        """Returns logits from the model's own head and what follows it: a bias, a scale, a soft cap, an adapter."""
+        with self.head.register_forward_pre_hook(lambda *_: (hidden[None],)):
+            return self.module(input_ids=self._probe[:, :1], use_cache=False).logits[0]  # type: ignore[no-any-return]
+
+    @cached_property
+    def resumes(self) -> bool:
+        """Whether `resume` and `branch` work on this model."""
+        if getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", False):
+            return False
+        try:
+            with torch.no_grad():
+                past = self.branch(self.resume(self._probe[:, :6])[1], 2)
+                return agree(self.resume(self._probe[:, 6:].repeat(2, 1), past)[0][1], self._hidden[6:])
+        except Exception:  # not every kind of cache can be branched
+            return False

@@ -1,0 +1,56 @@
+"""Finds and loads a local model's tokenizer."""
+
+import os
+from typing import Any
+
+from pandora_audit.errors import InputError
+from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.live import Live
+from pandora_audit.models.local.spec import ModelSpec
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest
+
+_PROBE = "the patient was seen at noon"
+
+
+def _locate(spec: ModelSpec) -> Any:
+    """Returns the tokenizer given, or else the checkpoint that holds the model's own or its base's, or else None."""
+    if spec.tokenizer is not None:
+        return spec.tokenizer
+    source: Checkpoint | Live | None = spec.source
+    if isinstance(source, Live):
+        origin = source.module.name_or_path
+        source = Checkpoint.find(origin) if origin and (spec.base is None or os.path.isdir(origin)) else None
+    return source if source and source.has_tokenizer else spec.base and _locate(spec.base)
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    found = _locate(spec)
+    if found is None:
+        raise InputError(f"{spec.name} has no tokenizer. Save the one used in training beside it, or set `base`.")
+    if not isinstance(found, Checkpoint | str | os.PathLike):
+        return found
+    from transformers import AutoTokenizer
+
+    location = found.folder if isinstance(found, Checkpoint) else found
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=spec.options.trust_remote_code)
+        restored = tokenizer.decode(tokenizer.encode(_PROBE), skip_special_tokens=True)
+    except Exception as error:
+        raise InputError(f"Cannot load the tokenizer of {spec.name}: {error}") from None
+    # A tokenizer with a closed vocabulary may not know these words, but an empty one knows none at all.
+    if restored.split() != _PROBE.split() and len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"The tokenizer of {spec.name} is empty. Save the one used in training beside the model.")
+    return tokenizer
+
+
+def tokenizer_digest(spec: ModelSpec, cache: Cache) -> str:
+    """Returns a hash of the tokenizer. One that lies in a checkpoint need not be loaded for it."""
+    try:
+        if isinstance(found := _locate(spec), Checkpoint):
+            return found.digest(cache)
+        tokenizer = load_tokenizer(spec)
+    except InputError:
+        return "none"
+    backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return digest(backend, tokenizer.chat_template, tokenizer.special_tokens_map)

@@ -1,0 +1,54 @@
+"""Turns whatever a user gives for a model into one that scores."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pandora_audit.errors import InputError
+from pandora_audit.models.interface import Scoring
+from pandora_audit.models.local.opening import open_local
+from pandora_audit.models.options import ModelOptions
+from pandora_audit.models.workspace import Workspace
+
+KINDS: tuple[Callable[..., Scoring | None], ...] = (open_local,)
+"""Each takes the arguments of `open_model`, and returns None for a source that is not of its kind."""
+
+
+def open_model(
+    source: Any,
+    workspace: Workspace,
+    *,
+    options: ModelOptions | None = None,
+    tokenizer: Any = None,
+    base: Scoring | None = None,
+    compared_with: Scoring | None = None,
+) -> Scoring:
+    """Returns a model that has not loaded yet. A base or a reference is `compared_with` its target, and runs alike."""
+    for kind in KINDS:
+        if model := kind(
+            source, workspace, options=options, tokenizer=tokenizer, base=base, compared_with=compared_with
+        ):
+            return model
+    if isinstance(source, Scoring):
+        return source
+    raise InputError(f"A model is a folder, a hub name or a transformers model, not a {type(source).__name__}.")
+
+
+def open_pair(
+    target: Any, base: Any, workspace: Workspace, options: ModelOptions | None, tokenizer: Any = None
+) -> tuple[Scoring, Scoring | None]:
+    """Returns a target and its base: the one given, or else the one that the target names."""
+    alone = open_model(target, workspace, options=options, tokenizer=tokenizer)
+    source = alone.describe().default_base if base is None else base
+    beneath = None if source is None else open_model(source, workspace, compared_with=alone)
+    return open_model(alone, workspace, base=beneath), beneath
+
+
+def model_at(name: str, folder: Path) -> str:
+    """Returns the path of a model relative to `folder`, or else `name` as it is, for the hub."""
+    local = folder / os.path.expanduser(name)
+    is_path = local.exists() or Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
+    # A missing `out/lora` beside an `out` folder is a slip, and must not fetch a stranger's model of that name.
+    is_path = is_path or ("/" in name and local.parent.is_dir())
+    return os.path.normpath(local) if is_path else name

@@ -1,0 +1,28 @@
+"""Where audits do their work. Those that share a workspace share their models, sample and scores."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from pandora_audit.models.ranks import Ranks
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Workspace:
+    cache: Cache
+    progress: Progress = silent
+    ranks: "Ranks | None" = None
+    """The other processes under torchrun."""
+    _computed: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """Returns what `compute` gave the first time. Unlike the cache, this stays in memory, so it may hold text."""
+        if key not in self._computed:
+            self._computed[key] = compute()
+        return self._computed[key]  # type: ignore[no-any-return]

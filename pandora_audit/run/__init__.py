@@ -1,0 +1,1 @@
+"""A policy put to work on its targets. pytest and the command line share all of it."""
