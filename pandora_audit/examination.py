@@ -3,7 +3,7 @@
 import hashlib
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -19,7 +19,7 @@ from pandora_audit.inputs import Inputs
 from pandora_audit.models import placement
 from pandora_audit.models.crew import Crew
 from pandora_audit.models.tokenizer import context_length, foreign_ids
-from pandora_audit.records.encoding import Encoder
+from pandora_audit.records.encoding import Encoder, candidate_encoders
 from pandora_audit.records.record import Record
 from pandora_audit.records.records import Records
 from pandora_audit.records.sample import Drawn, Sample, draw
@@ -61,7 +61,9 @@ class Examination:
         limits = options.model_dump(include={"max_members", "probe_repeated", "seed"})
         limits["max_holdout"] = options.max_holdout or max(options.max_members, 2000)
         digests = inputs.data_digests()
-        reading = inputs.recipe.model_dump(include={"columns", "header", "group"})
+        reading = inputs.recipe.model_dump(
+            include={"columns", "ignore", "header", "quoted", "dataset_text_field", "group"}
+        )
         known = _samples.setdefault(inputs.members, {})
         key = digest(digests, repr(inputs.holdout), reading, limits)
         if key not in known:
@@ -73,20 +75,24 @@ class Examination:
 
     @cached_property
     def _first_encoder(self) -> Encoder:
+        return self._encoders[0]
+
+    @cached_property
+    def _encoders(self) -> list[Encoder]:
         """Usable before any weights load."""
         target, base, recipe = self.inputs.target, self.inputs.base, self.inputs.recipe
         placement.device_for(target)
         lengths = [context_length(model) for model in (target, base) if model]
         limit = min(filter(None, [*lengths, recipe.max_length or LONGEST_READ]))
         foreign = foreign_ids(target, base) if base else np.empty(0, np.int64)
-        encoder = Encoder(target.tokenizer, recipe, limit, foreign)
-        return replace(encoder, prompt_format=encoder.formats(self.sample.members.records)[0])
+        records = self.sample.members.records + self.sample.holdout.records
+        return candidate_encoders({"": target.tokenizer}, recipe, records, limit=limit, foreign=foreign)
 
     @cached_property
     def encoder(self) -> Encoder:
         """Of the ways to write these rows out, the one under which the target best predicts the members' replies."""
         records = self.sample.members.records
-        encoders = [replace(self._first_encoder, prompt_format=each) for each in self._first_encoder.formats(records)]
+        encoders = [each for each in self._encoders if not each.variant]
 
         def loss(encoder: Encoder) -> float:
             try:
@@ -246,7 +252,7 @@ class Examination:
                 overlapping=drawn.overlapping,
                 shared_group=drawn.shared_group,
                 unusable=len(drawn.records) - len(side),
-                truncated=sum(each.cut or len(each.sequence) > (view.max_length or np.inf) for each in tokens),
+                truncated=sum(each.unread > 0 or len(each.sequence) > (view.max_length or np.inf) for each in tokens),
                 audited=len(side),
                 independent=round(effective_count(group_numbers(side))) if side else 0,
                 long_enough=len({each.record for each in windows}),

@@ -47,7 +47,7 @@ def _secret_of(file: CanaryFile, canary: Canary, encode: Callable[[object], Toke
     start, after = (shared_length(ours[::step], theirs[::step]) for step in (1, -1))
     places = np.arange(len(ours))
     secret = (places >= start) & (places < len(ours) - after)
-    if tokens.cut or not (secret & tokens.scorable).any():
+    if tokens.unread or not (secret & tokens.scorable).any():
         raise NotMeasurableError("The canaries' secrets lie beyond `data.max_length`, so they were never trained on.")
     return replace(tokens, reply=secret)
 

@@ -37,7 +37,7 @@ _TYPOGRAPHY = dict.fromkeys(map(ord, _MARKS), " ")
 
 class OverlapIndex:
     def __init__(self, records: Sequence[Record]) -> None:
-        texts = [words(record.text) for record in records]
+        texts = [words(record.full_text) for record in records]
         self._replies = [set(words(record.reply).split()) for record in records]
         self._exact: dict[int, list[int]] = {}
         for place, text in enumerate(texts):

@@ -7,13 +7,22 @@ from typing import Any, Literal
 Message = dict[str, Any]
 Shape = Literal["text", "completion", "chat", "sharegpt", "instruction", "tokens"]
 
+REASONING_KEYS = ("thinking", "reasoning_content", "reasoning", "tool_plan")
+MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name", "train", "train_detail", *REASONING_KEYS)
+"""The keys of a message that are read. `train` is whether the turn carried loss, where the row says so."""
+
 
 @dataclass(repr=False, slots=True)
 class Record:
-    """`parts` by shape:
+    """What was read from one row. The keys of `parts` depend on the shape:
 
-    text: text. completion: prompt and completion, both strings or both lists of messages. chat and sharegpt: messages.
-    instruction: instruction, input, output. tokens: input_ids, trained. Messages may come with tools and variables.
+    text: `text`.
+    completion: `prompt` and `completion`, both strings or both lists of messages.
+    chat, sharegpt: `messages`.
+    instruction: `instruction`, `input` and `output`, after `history` if there is a system turn or an earlier turn.
+    tokens: `input_ids` and `trained`.
+
+    Messages may come with `tools`, and with `variables` for the chat template.
     """
 
     source: str
@@ -22,6 +31,8 @@ class Record:
     parts: dict[str, Any]
     group: int | None = None
     """A hash of the group's id."""
+    label: bool | None = None
+    """Whether a KTO row is a desirable example. None for every other row."""
 
     @property
     def name(self) -> str:
@@ -29,7 +40,7 @@ class Record:
 
     @property
     def text(self) -> str:
-        """The record's words, without roles or markup, for comparing records."""
+        """The record's words without roles, markup or reasoning. Samples and stored baselines are keyed by it."""
         if self.shape == "text":
             return str(self.parts["text"])
         if self.shape == "tokens":
@@ -37,21 +48,60 @@ class Record:
         return "\n".join(self._pieces())
 
     @property
+    def reasoning(self) -> str:
+        """The reasoning that the record's turns hold beside their content."""
+        if self.shape == "text":
+            return ""
+        found = (str(turn[key]) for turn in self.messages if len(turn) > 2 for key in REASONING_KEYS if key in turn)
+        return "\n".join(dict.fromkeys(found))
+
+    @property
+    def full_text(self) -> str:
+        """The record's words with its reasoning, for finding it in other records."""
+        return f"{self.text}\n{reasoning}" if (reasoning := self.reasoning) else self.text
+
+    @property
+    def details(self) -> str:
+        """All that was read besides `text`, such as roles, masks and the label. Copies are equal in both."""
+        if self.shape == "text":
+            return ""
+        found: list[object] = [self.label]
+        for key, part in self.parts.items():
+            if isinstance(part, str):
+                found.append(len(part))
+            elif key in ("tools", "variables", "trained"):
+                found.append(part)
+            elif key != "input_ids":
+                for turn in part:
+                    found += turn["role"], len(str(turn.get("content", "")))
+                    if len(turn) > 2 or "content" not in turn:
+                        found += [(name, turn[name]) for name in MESSAGE_KEYS[2:] if name in turn]
+        return repr(found)
+
+    @property
     def reply(self) -> str:
-        """The last turn or the completion. Empty for plain text and tokens."""
-        return "" if self.shape in ("text", "tokens") else "".join(self._pieces()[-1:])
+        """The last turn or the completion, with any reasoning. Empty for plain text and tokens."""
+        if self.shape in ("text", "tokens"):
+            return ""
+        return "\n".join(filter(None, [self.reasoning, *self._pieces()[-1:]]))
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turns that the row gives as messages, in order."""
+        lists = (self.parts.get(key) for key in ("history", "messages", "prompt", "completion"))
+        return [turn for turns in lists if isinstance(turns, list) for turn in turns]
 
     def _pieces(self) -> list[str]:
         pieces = []
         for key, part in self.parts.items():
             if key not in ("tools", "variables"):
-                pieces += [part] if isinstance(part, str) else [message_text(message) for message in part]
+                pieces += [part] if isinstance(part, str) else [_message_text(message) for message in part]
         return [piece for piece in pieces if piece]
 
     def __repr__(self) -> str:
         return f"<Record {self.name}>"
 
 
-def message_text(message: Message) -> str:
+def _message_text(message: Message) -> str:
     calls = message.get("tool_calls")
     return str(message.get("content", "")) + (json.dumps(calls, ensure_ascii=False, default=str) if calls else "")

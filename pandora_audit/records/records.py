@@ -42,12 +42,15 @@ class Records:
         return digest([source.digest(cache) for source in self.sources])
 
     def rows(self, recipe: Recipe | None = None) -> Iterator[tuple[object, Record]]:
-        """Each row as it was written, with its record."""
-        recipe = recipe or self.recipe
-        shaper = Shaper(recipe)
+        """Yields each row as it was written, with its record."""
+        return self.read(Shaper(recipe or self.recipe))
+
+    def read(self, shaper: Shaper) -> Iterator[tuple[object, Record]]:
+        """Yields each row with its record, and leaves the names of the unread fields in `shaper.unread`."""
         for source in self.sources:
-            for number, row in source.rows(recipe):
-                yield row, shaper.record(source.name, number, row)
+            name = source.name
+            for number, row in source.rows(shaper.recipe):
+                yield row, shaper.record(name, number, row)
 
     def __iter__(self) -> Iterator[Record]:
         return (record for _, record in self.rows())

@@ -2,8 +2,9 @@
 
 import heapq
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -13,6 +14,7 @@ from pandora_audit.records.overlap import OverlapIndex, words
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.record import Record
 from pandora_audit.records.records import Records
+from pandora_audit.records.shapes import Shaper
 from pandora_audit.support.progress import Progress, silent
 
 _CHUNK_BYTES = 1 << 20
@@ -29,6 +31,8 @@ class Drawn:
     distinct: int = 0
     overlapping: int = 0
     shared_group: int = 0
+    left_out: tuple[str, ...] = ()
+    """The printable names of the fields that were not read."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,52 +44,69 @@ class Sample:
 
 
 def content_key(text: str, seed: int) -> int:
+    """Returns the hash by which records are sampled: those with the lowest are taken."""
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace"), seed=seed)
 
 
 class _Reservoir:
     """Keeps the distinct records with the lowest content keys, so that the order of the rows does not matter."""
 
-    def __init__(self, size: int, seed: int) -> None:
-        self._size, self._seed = size, seed
-        self._heap: list[int] = []
+    def __init__(self, records: Records, recipe: Recipe, size: int, seed: int) -> None:
+        self._records, self._shaper, self._size, self._seed = records, Shaper(recipe), size, seed
+        self._heap: list[tuple[int, int]] = []
         self._kept: dict[int, Record] = {}
-        self._keys = array("Q")
+        self._identities = array("Q")
         self._empty = 0
 
-    def offer(self, record: Record, text: str) -> None:
-        if not text or text.isspace():
-            self._empty += 1
-            return
-        key = content_key(text, self._seed)
-        self._keys.append(key)
-        if key in self._kept:
+    def fill(self) -> Iterator[tuple[Record, str]]:
+        """Reads the rows, and yields each record with its full text."""
+        for _, record in self._records.read(self._shaper):
+            text, reasoning = record.text, record.reasoning
+            full_text = f"{text}\n{reasoning}" if reasoning else text
+            if not full_text or full_text.isspace():
+                self._empty += 1
+            else:
+                self._offer(record, content_key(text, self._seed))
+            yield record, full_text
+
+    def _offer(self, record: Record, key: int) -> None:
+        identity = _identity(record, key)
+        self._identities.append(identity)
+        if identity in self._kept:
             return
         if len(self._heap) < self._size:
-            heapq.heappush(self._heap, -key)
-        elif key < -self._heap[0]:
-            del self._kept[-heapq.heapreplace(self._heap, -key)]
+            heapq.heappush(self._heap, (-key, -identity))
+        elif (-key, -identity) > self._heap[0]:
+            del self._kept[-heapq.heapreplace(self._heap, (-key, -identity))[1]]
         else:
             return
-        self._kept[key] = record
+        self._kept[identity] = record
 
-    def drawn(self, name: str) -> Drawn:
+    def drawn(self) -> Drawn:
         if not self._kept:
-            raise InputError(f"{name} holds no records" + (": every row is empty." if self._empty else "."))
-        keys, counts = np.unique(self._keys, return_counts=True)
-        repeats = counts[np.searchsorted(keys, np.array(list(self._kept), np.uint64))].tolist()
-        return Drawn(list(self._kept.values()), repeats, len(self._keys) + self._empty, self._empty, len(keys))
+            raise InputError(
+                f"{self._records.name} holds no records" + (": every row is empty." if self._empty else ".")
+            )
+        distinct, counts = np.unique(self._identities, return_counts=True)
+        repeats = counts[np.searchsorted(distinct, np.array(list(self._kept), np.uint64))].tolist()
+        read, left_out = len(self._identities) + self._empty, tuple(self._shaper.unread.names)
+        return Drawn(list(self._kept.values()), repeats, read, self._empty, len(distinct), left_out=left_out)
 
-    def most_repeated(self, count: int, again: Iterable[Record]) -> Drawn:
-        keys, counts = np.unique(self._keys, return_counts=True)
-        wanted = {int(keys[i]): int(counts[i]) for i in np.argsort(-counts, kind="stable")[:count] if counts[i] > 1}
-        found = {key: self._kept[key] for key in wanted if key in self._kept}
-        for record in again if len(found) < len(wanted) else ():
-            if (key := content_key(record.text, self._seed)) in wanted:
-                found.setdefault(key, record)
+    def most_repeated(self, count: int) -> Drawn:
+        distinct, counts = np.unique(self._identities, return_counts=True)
+        wanted = {int(distinct[i]): int(counts[i]) for i in np.argsort(-counts, kind="stable")[:count] if counts[i] > 1}
+        found = {identity: self._kept[identity] for identity in wanted if identity in self._kept}
+        for _, record in self._records.read(self._shaper) if len(found) < len(wanted) else ():
+            if (identity := _identity(record, content_key(record.text, self._seed))) in wanted:
+                found.setdefault(identity, record)
                 if len(found) == len(wanted):
                     break
-        return Drawn([found[key] for key in wanted], list(wanted.values()))
+        return Drawn([found[identity] for identity in wanted], list(wanted.values()))
+
+
+def _identity(record: Record, key: int) -> int:
+    """Returns a hash that only the copies of a record share, given the content key of its text."""
+    return content_key(details, key) if (details := record.details) else key
 
 
 def draw(
@@ -99,25 +120,22 @@ def draw(
     seed: int,
     progress: Progress = silent,
 ) -> Sample:
-    """Holdout records that occur in training, or whose group does, are left out and counted."""
+    """Returns the sample. Holdout records that occur in training, or whose group does, are left out and counted."""
     problems = Problems()
     held = Drawn([], [])
     if holdout is not None:
         with problems.gathering():
-            reservoir = _Reservoir(max_holdout, seed)
-            for _, record in holdout.rows(recipe):
-                reservoir.offer(record, record.text)
-            held = reservoir.drawn(holdout.name)
+            reservoir = _Reservoir(holdout, recipe, max_holdout, seed)
+            deque(reservoir.fill(), maxlen=0)
+            held = reservoir.drawn()
 
     index = OverlapIndex(held.records)
     unseen_groups = {record.group for record in held.records}
     overlaps = np.zeros(len(held.records), bool)
-    reservoir = _Reservoir(max_members, seed)
+    reservoir = _Reservoir(members, recipe, max_members, seed)
 
     def training_texts() -> Iterator[bytes]:
-        for count, (_, record) in enumerate(members.rows(recipe), 1):
-            text = record.text
-            reservoir.offer(record, text)
+        for count, (record, text) in enumerate(reservoir.fill(), 1):
             if record.group is not None:
                 unseen_groups.discard(record.group)
             if count % 50_000 == 0:
@@ -128,17 +146,19 @@ def draw(
     with problems.gathering():
         for chunk in chunked(training_texts()):
             overlaps[index.matches(chunk)[1]] = True
-        trained = reservoir.drawn(members.name)
+        trained = reservoir.drawn()
     problems.raise_if_any()
 
     shared = np.array([record.group not in unseen_groups for record in held.records], bool) & ~overlaps
     clean = np.flatnonzero(~overlaps & ~shared)
-    kept = Drawn(
-        [held.records[i] for i in clean], [held.repeats[i] for i in clean],
-        held.read, held.empty, held.distinct, int(overlaps.sum()), int(shared.sum()),
-    )  # fmt: skip
-    again = (record for _, record in members.rows(recipe))
-    return Sample(trained, kept, reservoir.most_repeated(probe_repeated, again))
+    kept = replace(
+        held,
+        records=[held.records[i] for i in clean],
+        repeats=[held.repeats[i] for i in clean],
+        overlapping=int(overlaps.sum()),
+        shared_group=int(shared.sum()),
+    )
+    return Sample(trained, kept, reservoir.most_repeated(probe_repeated))
 
 
 def chunked(texts: Iterable[bytes]) -> Iterator[list[bytes]]:

@@ -1,140 +1,167 @@
-"""Recognises the shape of a row and turns it into a record."""
+"""Turns a row into a record, and accounts for every field of it that the record leaves out."""
 
 import json
-import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from pandora_audit.errors import InputError, did_you_mean
-from pandora_audit.records.recipe import Recipe
+from pandora_audit.errors import InputError
+from pandora_audit.records.fields import FieldPath, RowError, Unread, is_prose
+from pandora_audit.records.layouts import KNOWN_COLUMNS, find_layout
+from pandora_audit.records.messages import read_messages, read_tools
+from pandora_audit.records.recipe import Recipe, column_key
 from pandora_audit.records.record import Message, Record, Shape
 
-# Role -> column, tried in the order in which TRL would pick among them.
-_LAYOUTS: list[dict[str, str]] = [
-    {"input_ids": "input_ids"},
-    {"prompt": "prompt", "completion": "completion"},
-    {"messages": "messages"},
-    {"messages": "conversations"},
-    {"messages": "conversation"},
-    {"prompt": "prompt", "chosen": "chosen"},
-    {"prompt": "input", "chosen": "preferred_output"},
-    {"text": "text"},
-    {"chosen": "chosen"},
-    {"instruction": "instruction", "output": "output"},
-    {"instruction": "instruction", "output": "response"},
-]
-_OPTIONAL = {
-    "labels": ["labels"],
-    "attention_mask": ["attention_mask"],
-    "completion_mask": ["completion_mask"],
-    "assistant_masks": ["assistant_masks"],
-    "tools": ["tools"],
-    "variables": ["chat_template_kwargs"],
-    "system": ["system"],
-    "input": ["input", "context"],
-}
-KNOWN_COLUMNS = frozenset(column for layout in _LAYOUTS for column in layout.values())
+_REJECTED = ("rejected", "non_preferred_output")
+_LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_MOST_PLANS = 1000
 
 
-class RowError(Exception):
-    """What is wrong with a row, to follow its name in a message."""
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """How to read the rows that have one set of columns."""
 
-
-def column_key(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().lower())
-
-
-def looks_like_a_name(column: object) -> bool:
-    """Only such columns are ever shown: in a file with no header, the first record would be taken for one."""
-    return re.fullmatch(r"(?!.*\d{3})[^\W\d][\w.:-]{0,23}( [\w-]{1,12})?", str(column).strip()) is not None
+    columns: dict[str, Any]
+    """The column of each role."""
+    paths: dict[str, FieldPath]
+    """The path of each role."""
+    watched: list[tuple[Any, FieldPath]]
+    """The unread columns that must hold no prose."""
 
 
 class Shaper:
     """Reads rows under a recipe. Rows of one file may differ in shape."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._layouts: dict[tuple[Any, ...], dict[str, Any]] = {}
+        self.recipe = recipe
+        self.unread = Unread(recipe)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def record(self, source: str, number: int, row: object) -> Record:
+        """Returns the record of a row. Raises `InputError` if the row has prose that the record would lack."""
         try:
             if isinstance(row, str):
-                if self._recipe.group is None:
+                if self.recipe.group is None:
                     return Record(source, number, "text", {"text": row})
                 row = {"text": row}
             elif isinstance(row, list):
                 row = {"messages": row}
-            elif not isinstance(row, Mapping):
+            elif not isinstance(row, dict | Mapping):
                 raise RowError(f"is {_kind(row)}, where a string or an object with named fields is expected")
-            values = {role: row[column] for role, column in self.layout(row).items()}
-            group = _group(values.pop("group", None))
-            return Record(source, number, *_parts(values), group)
+            plan = self._plan(row)
+            values = {role: row[column] for role, column in plan.columns.items()}
+            record = Record(source, number, *self._parts(values, plan.paths))
+            if "group" in values:
+                record.group = _group(values["group"])
+            if values.get("label") is not None:
+                record.label = _LABELS.get(str(values["label"]).lower())
+                if record.label is None:
+                    self.unread.leave_out(plan.paths["label"], values["label"])
+            for column, path in plan.watched:
+                value = row[column]
+                if is_prose(value) if type(value) is str else not isinstance(value, (int, float)):
+                    # Many datasets give the prompt, say, both in a column of its own and among the messages.
+                    copy = column_key(column) in KNOWN_COLUMNS
+                    self.unread.refuse_prose(path, value, read=record.text if copy else "")
+            return record
         except RowError as error:
             raise InputError(f"{source} row {number} {error}.") from None
+        except RecursionError:
+            raise InputError(f"{source} row {number} is nested too deeply to read.") from None
 
     def layout(self, row: Mapping[Any, Any]) -> dict[str, Any]:
-        """Role -> column."""
-        present = tuple(key for key, value in row.items() if value is not None)  # Arrow fills gaps with nulls
-        if (known := self._layouts.get((present, *row))) is None:
-            known = self._layouts[present, *row] = self._layout(row, present)
-        return known
+        """Returns the column of `row` for each role that is read."""
+        return self._plan(row).columns
 
-    def _layout(self, row: Mapping[Any, Any], present: tuple[Any, ...]) -> dict[str, Any]:
-        columns = {column_key(name): name for name in row}
-        stated, group = self._recipe.columns, self._recipe.group
-        layout: dict[str, Any]
-        if isinstance(stated, dict):
-            layout = {role: _find(name, row, "columns") for role, name in stated.items()}
-        elif stated:
-            names = self._recipe.named_columns()
-            layout = {f"text{place or ''}": _find(name, row, "columns") for place, name in enumerate(names)}
-        else:
-            layout = self._infer(row, columns, {column_key(name) for name in present})
-        for role, options in _OPTIONAL.items():
-            found = [columns[name] for name in options if name in columns and columns[name] not in layout.values()]
-            if found:
-                layout.setdefault(role, found[0])
-        if group is not None:
-            layout["group"] = _find(group, row, "group")
-        return layout
+    def _plan(self, row: Mapping[Any, Any]) -> _Plan:
+        key = (*row, *[value is None for value in row.values()])  # Arrow fills gaps with nulls
+        if (plan := self._plans.get(key)) is None:
+            columns = find_layout(row, self.recipe, self.unread)
+            paths = {column: ((column, position),) for position, column in enumerate(row, 1)}
+            read = {column for role, column in columns.items() if role != "group"}
+            pair = "chosen" in columns or "chosen" in map(column_key, row)
+            watched: list[tuple[Any, FieldPath]] = []
+            for column, path in paths.items():
+                if column not in read and row[column] is not None:
+                    self.unread.add(path, row[column])
+                    by_rule = column == columns.get("group") or (pair and column_key(column) in _REJECTED)
+                    if not by_rule and not self.unread.ignores(path):
+                        self.unread.refuse_prose(path, column)
+                        watched.append((column, path))
+            plan = _Plan(columns, {role: paths[column] for role, column in columns.items()}, watched)
+            if len(self._plans) < _MOST_PLANS:
+                self._plans[key] = plan
+        return plan
 
-    def _infer(self, row: Mapping[Any, Any], columns: dict[str, Any], filled: set[str]) -> dict[str, Any]:
-        for available in (filled, columns.keys()):
-            for layout in _LAYOUTS:
-                if set(layout.values()) <= available:
-                    return {role: columns[name] for role, name in layout.items()}
-        candidates = [
-            name
-            for key, name in columns.items()
-            if isinstance(row[name], str | None)
-            and not re.fullmatch(r"(.*_)?(id|index)|", key)
-            and key != column_key(self._recipe.group)
-        ]
-        if len(candidates) == 1 and not any(isinstance(value, list | dict) for value in row.values()):
-            return {"text": candidates[0]}
-        if not candidates and not any(isinstance(value, list | dict) for value in row.values()):
-            raise RowError(f"has no column with text, only {_listed(row)}")
-        raise RowError(
-            f"has the columns {_listed(row)}, and it is not clear which were trained on. Set `columns` under [data]: "
-            'one column\'s name, a list to join with line breaks, or a table such as {prompt = "a", completion = "b"}'
-        )
+    def _parts(self, values: dict[str, Any], paths: dict[str, FieldPath]) -> tuple[Shape, dict[str, Any]]:
+        if "text" in values:
+            texts = [_string(value, "text") for role, value in values.items() if role != "group"]
+            return "text", {"text": "\n".join(texts)}
+        if "input_ids" in values:
+            return "tokens", _tokens(values)
+        if isinstance(values.get("prompt"), dict) and "messages" in values["prompt"]:  # OpenAI's preference pairs
+            request = values["prompt"]
+            for position, (key, value) in enumerate(request.items(), 1):
+                if key not in ("messages", "tools") and value is not None:
+                    self.unread.leave_out((*paths["prompt"], (key, position)), value)
+            values = values | {"prompt": request["messages"], "tools": request.get("tools") or values.get("tools")}
+        extras = {}
+        if tools := _decoded(values.get("tools"), "tools"):
+            extras["tools"] = read_tools(tools)
+        if variables := _decoded(values.get("variables"), "chat_template_kwargs"):
+            extras["variables"] = variables
+        system = self._turns(values["system"], "system", paths["system"]) if values.get("system") else []
+        if "instruction" in values:
+            history = system + self._history(_decoded(values.get("history"), "history"), paths)
+            parts = {role: _string(values.get(role), role) for role in ("instruction", "input", "output")}
+            return "instruction", ({"history": history} if history else {}) | parts | extras
+        if "messages" in values:
+            turns = _decoded(values["messages"], "messages") or []
+            messages = system + read_messages(turns, paths["messages"], self.unread)
+            return "sharegpt" if turns and "from" in turns[0] else "chat", {"messages": messages, **extras}
+        return self._pair(values, paths, system, extras)
 
+    def _pair(
+        self, values: dict[str, Any], paths: dict[str, FieldPath], system: list[Message], extras: dict[str, Any]
+    ) -> tuple[Shape, dict[str, Any]]:
+        """Reads a prompt with its completion, or with the chosen side of a preference pair."""
+        role = "completion" if "completion" in values else "chosen"
+        prompt, reply = values.get("prompt"), values[role]
+        if not system and not isinstance(prompt, list) and not isinstance(reply, list):
+            if "prompt" not in values:
+                return "text", {"text": _string(reply, role)}
+            return "completion", {"prompt": _string(prompt, "prompt"), "completion": _string(reply, role), **extras}
+        before = self._turns(prompt, "user", paths.get("prompt", ()))
+        after = self._turns(reply, "assistant", paths[role])
+        if len(after) > 1 and after[0]["role"] != "assistant" and role == "chosen":  # the chosen side has the prompt
+            read = "\n".join(str(turn.get("content", "")) for turn in after)
+            self.unread.refuse_prose(paths.get("prompt", ()), before, read=read)
+            before, after = after[:-1], after[-1:]
+        if not system + before:
+            return "chat", {"messages": after, **extras}
+        return "completion", {"prompt": system + before, "completion": after, **extras}
 
-def _find(name: str, row: Mapping[Any, Any], setting: str) -> Any:
-    matches = [name] if name in row else [column for column in row if column_key(column) == column_key(name)]
-    if not matches:
-        hint = did_you_mean(name, [str(column) for column in row if looks_like_a_name(column)]).rstrip("?")
-        raise RowError(
-            f"has no column `{name}`, which `data.{setting}` names. It has {_listed(row)}{hint and '.' + hint}"
-        )
-    return matches[0]
+    def _turns(self, value: Any, role: str, path: FieldPath) -> list[Message]:
+        """Reads a list of messages, or else one turn of `role`, given as a string, a message or content parts."""
+        if isinstance(value, Mapping):
+            value = [{**value, "role": role} if role == "system" else value]
+        elif isinstance(value, str) or (role == "system" and isinstance(value, list)):
+            value = [{"role": role, "content": value}]
+        return read_messages(value or [], path, self.unread)
 
-
-def _listed(row: Mapping[Any, Any]) -> str:
-    names = [f"`{name}`" if looks_like_a_name(name) else "(a name that may be text)" for name in list(row)[:30]]
-    return ", ".join(names) or "(none)"
+    def _history(self, history: Any, paths: dict[str, FieldPath]) -> list[Message]:
+        """Reads the earlier turns of an instruction row: pairs of a request and its reply, or messages."""
+        if not history:
+            return []
+        if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            return [
+                {"role": role, "content": _string(content, "history")}
+                for pair in history
+                for role, content in zip(("user", "assistant"), pair, strict=True)
+            ]
+        return read_messages(history, paths["history"], self.unread)
 
 
 def _kind(value: object) -> str:
@@ -148,40 +175,6 @@ def _group(value: object) -> int | None:
     return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1 if name else None
 
 
-def _parts(values: dict[str, Any]) -> tuple[Shape, dict[str, Any]]:
-    if "text" in values:
-        texts = [_string(value, "text") for role, value in values.items() if role.startswith("text")]
-        return "text", {"text": "\n".join(texts)}
-    if "input_ids" in values:
-        return "tokens", _tokens(values)
-    if "instruction" in values and "output" in values:
-        return "instruction", {role: _string(values.get(role), role) for role in ("instruction", "input", "output")}
-    prompt, reply = values.get("prompt"), values.get("completion", values.get("chosen"))
-    if isinstance(prompt, Mapping):  # OpenAI's preference pairs
-        values, prompt = {**values, "tools": prompt.get("tools")}, prompt.get("messages")
-    extras = {role: _decoded(values[role], role) for role in ("tools", "variables") if values.get(role)}
-    if "messages" in values:
-        turns = _decoded(values["messages"] or [], "messages")
-        system = [{"role": "system", "content": _string(values["system"], "system")}] if values.get("system") else []
-        messages = system + _messages(turns)
-        return "sharegpt" if turns and "from" in turns[0] else "chat", {"messages": messages, **extras}
-    if "completion" not in values and "chosen" not in values:
-        raise RowError(
-            "cannot be read with these `data.columns`. Name text, messages, input_ids, prompt and completion, "
-            "or instruction and output"
-        )
-    if not isinstance(prompt, list) and not isinstance(reply, list):
-        if "prompt" not in values:
-            return "text", {"text": _string(reply, "completion")}
-        return "completion", {"prompt": _string(prompt, "prompt"), "completion": _string(reply, "completion")}
-    before, after = _turns(prompt, "user"), _turns(reply, "assistant")
-    if len(after) > 1 and after[0]["role"] != "assistant" and "chosen" in values:  # the chosen side repeats the prompt
-        before, after = after[:-1], after[-1:]
-    if not before:
-        return "chat", {"messages": after, **extras}
-    return "completion", {"prompt": before, "completion": after, **extras}
-
-
 def _string(value: object, role: str) -> str:
     if isinstance(value, str):
         return value
@@ -190,37 +183,18 @@ def _string(value: object, role: str) -> str:
     return "" if value is None else str(value)
 
 
-def _decoded(value: object, role: str) -> Any:
-    """A table's cell holds a list as JSON."""
+def _decoded(value: Any, role: str) -> Any:
+    """Returns a list or an object that a table's cell holds as JSON, or a `DataFrame` as an array."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        return json.loads(value or "null")
+    except ValueError:
         raise RowError(f"has {role} in a string that is not JSON") from None
 
 
-def _turns(value: object, role: str) -> list[Message]:
-    return [{"role": role, "content": value}] if isinstance(value, str) else _messages(value or [])
-
-
-def _messages(turns: object) -> list[Message]:
-    if not isinstance(turns, list) or not all(isinstance(turn, Mapping) for turn in turns):
-        raise RowError("has messages that are not a list of objects with a role and a content")
-    messages = []
-    for turn in turns:
-        renamed = {"from": "role", "value": "content"}
-        message = {renamed.get(key, key): value for key, value in turn.items() if value is not None}
-        if not isinstance(message.get("role"), str):
-            raise RowError("has a message with no role")
-        if isinstance(content := message.get("content"), list):
-            message["content"] = "".join(
-                str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content
-            )
-        messages.append(message)
-    return messages
-
-
 def _tokens(values: dict[str, Any]) -> dict[str, Any]:
-    ids = _integers(values["input_ids"] or [], "input_ids")
+    ids = _integers(values["input_ids"], "input_ids")
     masks = {
         role: _integers(values[role], role)
         for role in ("labels", "completion_mask", "assistant_masks", "attention_mask")
@@ -240,7 +214,7 @@ def _tokens(values: dict[str, Any]) -> dict[str, Any]:
 
 def _integers(value: object, role: str) -> list[int]:
     numbers = _decoded(value, role)
-    numbers = numbers.tolist() if hasattr(numbers, "tolist") else numbers
+    numbers = [] if numbers is None else numbers
     if not isinstance(numbers, list) or not all(isinstance(number, int) for number in numbers):
         raise RowError(f"has {role} that are not a list of whole numbers")
     return numbers

@@ -8,8 +8,9 @@ from itertools import islice
 from typing import IO
 
 from pandora_audit.errors import InputError
-from pandora_audit.records.recipe import Recipe
-from pandora_audit.records.shapes import KNOWN_COLUMNS, column_key, looks_like_a_name
+from pandora_audit.records.fields import is_known_name
+from pandora_audit.records.layouts import KNOWN_COLUMNS
+from pandora_audit.records.recipe import Recipe, column_key
 
 _SEPARATORS = ",\t;|"
 _PREVIEW_CHARACTERS = 100_000  # below the csv module's limit on one cell
@@ -28,7 +29,7 @@ def table_rows(file: IO[str], name: str, recipe: Recipe, *, tabs: bool) -> Itera
     layouts = {mark: _find_header(preview, mark, wanted) for mark in ("\t" * tabs + _SEPARATORS)}
     separator = max(layouts, key=lambda mark: layouts[mark][0])
     (named, _), skip, cells = layouts[separator]
-    looks_like_header = named or all(looks_like_a_name(cell) or not cell.strip() for cell in cells)
+    looks_like_header = named or all(is_known_name(cell, recipe) or not cell.strip() for cell in cells)
     has_header = looks_like_header if recipe.header is None else recipe.header
     columns = cells if has_header else [f"column_{place + 1}" for place in range(len(cells))]
     if repeated := [key for key, count in Counter(map(column_key, columns)).items() if count > 1 and key in wanted]:

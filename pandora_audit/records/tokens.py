@@ -12,31 +12,32 @@ Mask = Literal["all", "reply", "context"]
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the common beginning."""
+    """Returns the length of the beginning that two sequences have in common."""
     differences = (place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
     return next(differences, min(len(first), len(second)))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Tokens:
-    """Three arrays of one length."""
+    """A record's token ids, with two masks of the same length."""
 
     ids: Ints
     reply: Bools
-    """The completion, or the assistant's turns. All of a plain text."""
+    """The completion, or the assistant's trained turns. All of a plain text."""
     scorable: Bools
     """False for the first token, for an EOS that the trainer may not have appended, and for tokens new to the base."""
-    cut: bool = False
-    """The record goes on beyond these tokens."""
+    unread: int = 0
+    """How many more tokens the record has, at least, than the limit let us read."""
 
     @classmethod
     def continuing(cls, prefix: Ints, suffix: Ints) -> "Tokens":
+        """Returns a prefix and its continuation as one record, in which only the continuation is scored."""
         reply = np.arange(len(prefix) + len(suffix)) >= len(prefix)
         return cls(np.concatenate([prefix, suffix]), reply, reply)
 
     @property
     def sequence(self) -> Ints:
-        """What goes through a model: nothing past the last scorable token matters."""
+        """The ids up to the last scorable token, which are all that a model needs to see."""
         return self.ids[: np.flatnonzero(self.scorable).max(initial=1) + 1]
 
 

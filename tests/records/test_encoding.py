@@ -52,7 +52,7 @@ def test_token_for_token_as_trl(tmp_path, row, mask, limit):
     options = {"completion_only_loss": True} if "completion_mask" in row else {}
     tokens = encode(row, limit=limit, prompt_format="sharegpt")
     if mask == "reply" and not tokens.reply.any():
-        assert tokens.cut
+        assert tokens.unread
         return
     ids, trained = trained_by_trl(row, tmp_path, max_length=limit, **options)
     assert tokens.ids.tolist() == ids
@@ -113,5 +113,5 @@ def test_template_trouble_names_the_row_and_quotes_nothing(template, message):
 def test_a_record_of_ten_megabytes_is_cut_to_the_tokens_that_are_read():
     [text] = tiny.texts(1, 0, 200)
     huge = encode({"text": text * 8000 + "\ud800"}, limit=64)
-    assert huge.cut
+    assert huge.unread
     assert huge.ids.tolist() == encode({"text": text}).ids[:64].tolist()
