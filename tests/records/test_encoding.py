@@ -20,7 +20,7 @@ MARKED = tiny.TEMPLATE.replace(
 )
 
 
-def encode(row, template=tiny.TEMPLATE, limit=1024, prompt_format="chat", **recipe):
+def encode(row, template=tiny.TEMPLATE, limit=1024, prompt_format=None, **recipe):
     [record] = Records([row])
     return Encoder(tiny.tokenizer(template), Recipe(**recipe), limit, np.empty(0, int), prompt_format).encode(record)
 
