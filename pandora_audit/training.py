@@ -21,6 +21,8 @@ _MARK_VALUES = 8
 
 
 class RecipeCallback(TrainerCallback):  # type: ignore[misc]
+    """Saves `pandora-recipe.json` wherever the trainer saves the model."""
+
     def __init__(self, training: Training) -> None:
         self._training = training
         self._epochs = 0.0
@@ -54,27 +56,33 @@ def watch_training(trainer: Any, *, canaries: str | os.PathLike[str] | None = No
 
 
 def _recipe(trainer: Any) -> Recipe:
-    """A plain `Trainer` leaves masking and truncation to its user, so there the audit works them out."""
+    """Returns the trainer's settings. A plain `Trainer` leaves masking and truncation to its user, so it has none."""
     args = trainer.args
     if not hasattr(args, "assistant_only_loss"):
         return Recipe()
     loss: Any = "assistant" if args.assistant_only_loss else "completion" if trainer.completion_only_loss else "all"
     template = getattr(trainer, "chat_template", None) or trainer.processing_class.chat_template
+    # Packing with "bfd" drops the end of a long row. The other strategies carry it over into another sequence.
+    cuts = not args.packing or getattr(args, "packing_strategy", "wrapped") == "bfd"
+    cuts &= not (args.dataset_kwargs or {}).get("skip_prepare_dataset")
     return Recipe(
         loss=loss,
-        max_length=None if args.packing else args.max_length,
+        max_length=args.max_length if cuts else None,
+        truncation_mode="keep_start" if args.packing else getattr(args, "truncation_mode", None),
+        dataset_text_field=args.dataset_text_field,
         chat_template=template if isinstance(template, str) else None,
     )
 
 
 def _mark(model: Any) -> WeightMark | None:
-    """None where the weights are sharded, and so are no plain matrices here."""
+    """Returns the start of the last trained matrix, or None if the weights are sharded over several processes."""
     trained = [each for each in model.parameters() if each.requires_grad and type(each) is torch.nn.Parameter]
     last = next((each for each in reversed(trained) if each.ndim == 2 and each.numel()), None)
     return None if last is None else WeightMark(shape=list(last.shape), values=last[0, :_MARK_VALUES].tolist())
 
 
 def _prove(trainer: Any, canaries: Canaries) -> str:
+    """Returns the fingerprint of the canary file, after checking that every planted secret carries loss."""
     missing = {canary.secret for canary in canaries.file.canaries if canary.repeats}
     planted = len(missing)
     for text in _texts_with_loss(trainer):
@@ -88,7 +96,7 @@ def _prove(trainer: Any, canaries: Canaries) -> str:
 
 
 def _texts_with_loss(trainer: Any) -> Iterator[str]:
-    """As the trainer's collator labels them. Using its loader would change the order of training."""
+    """Yields the text of each example's labels. Iterating the trainer's loader would change the order of training."""
     loader = trainer.get_train_dataloader()
     tokenizer = trainer.processing_class or trainer.data_collator.tokenizer
     examples = iter(loader.dataset)

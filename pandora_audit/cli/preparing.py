@@ -1,12 +1,18 @@
 """`split` and `canaries`, which come before training."""
 
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pandora_audit.cli.options import Config
-from pandora_audit.errors import InputError, Problems
+from pandora_audit.errors import InputError, Problems, printable
 
 if TYPE_CHECKING:
     from pandora_audit.records.records import Records
@@ -14,6 +20,10 @@ if TYPE_CHECKING:
 Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="[ROLE=]NAME", help="Where the text is, if that is unclear. Repeatable."),
+]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option("--ignore", metavar="FIELD", help="A field of prose that is not trained on. It is kept. Repeatable."),
 ]
 
 
@@ -24,6 +34,7 @@ def split(
     group: Annotated[str | None, typer.Option(metavar="COLUMN", help="Keep rows with one value together.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     columns: Columns = None,
+    ignore: Ignore = None,
     config: Config = None,
 ) -> int:
     """Split data into members to train on and a holdout to audit with.
@@ -35,16 +46,19 @@ def split(
     pandora-audit split notes.jsonl --group patient_id --out data
     """
     from pandora_audit.remedies import split as splitting
-    from pandora_audit.support.files import write_rows
+    from pandora_audit.support.files import json_lines, write_together
 
     paths = _unused(out / "members.jsonl", out / "holdout.jsonl")
-    found = splitting.split(_records(data, config, columns, group), holdout, seed)
-    for path, side in zip(paths, (False, True), strict=True):
-        write_rows(path, found.rows(holdout=side))
-    typer.echo(f"Wrote {found.members:,} rows to {paths[0]} and {found.holdout:,} to {paths[1]}.")
+    found = splitting.split(_records(data, config, columns, ignore, group), holdout, seed)
+    with _exit_on_signals():
+        sides = [json_lines(found.rows(holdout=side)) for side in (False, True)]
+        write_together(dict(zip(paths, sides, strict=True)), private=paths)
+    typer.echo(printable(f"Wrote {found.members:,} rows to {paths[0]} and {found.holdout:,} to {paths[1]}."))
     if found.returned:
         typer.echo(
             f"{found.returned:,} rows drawn for the holdout stayed with the members, where they have near-duplicates."
+            + " If rows are chunks of documents, keep each document together with --group."
+            * (found.returned > found.holdout)
         )
     return 0
 
@@ -62,6 +76,7 @@ def canaries(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Default: random.")] = None,
     columns: Columns = None,
+    ignore: Ignore = None,
     config: Config = None,
 ) -> int:
     """Make up secrets, and plant them in a copy of the training data.
@@ -75,28 +90,48 @@ def canaries(
     from pandora_audit.canaries.canaries import REPEATS, CanaryFile
     from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, template_like
     from pandora_audit.records.records import Records
-    from pandora_audit.support.files import write_atomically, write_rows
+    from pandora_audit.support.files import json_lines, write_together
 
     secrets, planted = _unused(out / "canaries.json", out / "planted.jsonl")
-    records = Records([]) if data is None else _records(data, config, columns, None)
+    records = Records([]) if data is None else _records(data, config, columns, ignore, None)
     template = PLAIN_TEMPLATE if data is None else template_like(records)
     file = CanaryFile.generate(template, count, tuple(repeats or REPEATS), seed)
-    write_rows(planted, planted_rows(records, file, seed))
-    write_atomically(secrets, file.model_dump_json(indent=1) + "\n")
+    with _exit_on_signals():
+        rows = json_lines(planted_rows(records, file, seed))
+        write_together({planted: rows, secrets: file.model_dump_json(indent=1) + "\n"}, private=[planted])
     added = sum(canary.repeats for canary in file.canaries)
     typer.echo(
-        f"Wrote {secrets}, and {planted} with {count // 2} canaries in {added:,} added rows. Train on that copy."
+        printable(f"Wrote {secrets}, and {planted} with {count // 2} canaries in {added:,} added rows.")
+        + " Train on that copy."
     )
     return 0
 
 
+@contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Turns a request to terminate into an exception, so that half-written files of training text are removed."""
+    names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _unused(*paths: Path) -> tuple[Path, ...]:
-    if taken := [f"{path} exists already. Remove it, or choose another --out." for path in paths if path.exists()]:
-        raise InputError(*taken)
+    """Returns the paths, after checking that none exists."""
+    if taken := [printable(str(path)) for path in paths if os.path.lexists(path)]:
+        raise InputError(*(f"{path} exists already. Remove it, or choose another --out." for path in taken))
     return paths
 
 
-def _records(data: str, config: str | None, columns: list[str] | None, group: str | None) -> "Records":
+def _records(
+    data: str, config: str | None, columns: list[str] | None, ignore: list[str] | None, group: str | None
+) -> "Records":
     from pandora_audit.policy import Flags, read_policy
     from pandora_audit.records.recipe import Recipe
     from pandora_audit.records.records import Records
@@ -104,6 +139,7 @@ def _records(data: str, config: str | None, columns: list[str] | None, group: st
     problems = Problems()
     stated = read_policy(Flags(config=config), problems)[0].data.model_dump()
     problems.raise_if_any()
+    stated["ignore"] += ignore or []
     if columns:
         roles = all("=" in column for column in columns)
         stated["columns"] = dict(column.split("=", 1) for column in columns) if roles else columns

@@ -46,18 +46,22 @@ def is_ignored(name: str, recipe: Recipe) -> bool:
     return any(column_key(entry).rpartition(".")[2] in names for entry in recipe.ignore)
 
 
-def with_parsed_arguments(turn: Message) -> Message:
-    """Returns `turn` with the arguments of its tool calls as objects, where OpenAI gives them as JSON strings."""
+def with_arguments(turn: Message, *, parsed: bool) -> Message:
+    """Returns `turn` with the arguments of its tool calls as objects, or else as JSON strings, as OpenAI has them."""
 
-    def parsed(call: Any) -> Any:
+    def recast(call: Any) -> Any:
         with suppress(TypeError, KeyError, ValueError, RecursionError):
             if "function" in call:
-                return {**call, "function": parsed(call["function"])}
-            return {**call, "arguments": json.loads(call["arguments"] or "{}")}
+                return {**call, "function": recast(call["function"])}
+            if isinstance(given := call["arguments"], str) == parsed:
+                return {
+                    **call,
+                    "arguments": json.loads(given or "{}") if parsed else json.dumps(given, ensure_ascii=False),
+                }
         return call
 
     calls = turn.get("tool_calls")
-    return {**turn, "tool_calls": [parsed(call) for call in calls]} if isinstance(calls, list) else turn
+    return {**turn, "tool_calls": [recast(call) for call in calls]} if isinstance(calls, list) else turn
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,14 +76,14 @@ class Chat:
 
     @classmethod
     def accepted(cls, name: str, turns: list[Message], parts: dict[str, Any], tokenizer: Any, recipe: Recipe) -> "Chat":
-        """Returns the chat as given or, where the template needs that, with empty contents and parsed arguments."""
+        """Returns the chat as given or, where the template needs that, with empty contents and recast arguments."""
         if not (recipe.chat_template or tokenizer.chat_template):
             raise InputError(
                 f"{name} is a chat, but the tokenizer has no chat template. Save the tokenizer used in training "
                 "beside the model, or set `chat_template` under [data]."
             )
         filled = [{"content": "", **turn} for turn in turns]
-        attempts = [turns, filled, [with_parsed_arguments(turn) for turn in filled]]
+        attempts = [turns, filled, *([with_arguments(turn, parsed=each) for turn in filled] for each in (True, False))]
         rendered, failure = [], ""
         for attempt in (each for place, each in enumerate(attempts) if each not in attempts[:place]):
             chat = cls(name, attempt, parts, tokenizer, recipe)
@@ -190,7 +194,7 @@ class Chat:
             if turn.get("tool_calls"):
                 found += [
                     ("tool_calls", text)
-                    for path, text in strings(with_parsed_arguments(turn)["tool_calls"])
+                    for path, text in strings(with_arguments(turn, parsed=True)["tool_calls"])
                     if is_prose(text) or any(key == "arguments" for key, _ in path)
                 ]
             if standard_role(turn) == "assistant" and isinstance(content := turn.get("content"), str):

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from pandora_audit.errors import InputError
-from pandora_audit.records.chats import LostWordsError, standard_role, with_parsed_arguments
+from pandora_audit.records.chats import LostWordsError, standard_role, with_arguments
 from pandora_audit.records.formats import Form, Written, has_prompt_string, write
 from pandora_audit.records.recipe import PromptFormat, Recipe
 from pandora_audit.records.record import Record
@@ -218,7 +218,8 @@ def _forms(recipe: Recipe, records: Sequence[Record]) -> list[tuple[str, Form]]:
     swapped = recipe.chat_template is None and recipe.loss in (None, "assistant")
     departures = {
         "standard_roles": any(standard_role(turn) != turn["role"] for turn in named) and "standard role names",
-        "parsed_arguments": any(with_parsed_arguments(turn) != turn for turn in turns) and "parsed tool arguments",
+        "parsed_arguments": any(with_arguments(turn, parsed=True) != turn for turn in turns)
+        and "parsed tool arguments",
         "single_line_break": any(record.parts.get("input") for record in records) and "input on the next line",
         "without_ignored": bool(turns and recipe.ignore) and "without the ignored fields",
         "training_template": bool(turns) and swapped and "the training template",

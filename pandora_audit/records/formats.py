@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pandora_audit.records.chats import Chat, LostWordsError, Span, is_ignored, standard_role, with_parsed_arguments
+from pandora_audit.records.chats import Chat, LostWordsError, Span, is_ignored, standard_role, with_arguments
 from pandora_audit.records.fields import is_prose, strings
 from pandora_audit.records.recipe import PromptFormat, Recipe
 from pandora_audit.records.record import Message, Record
@@ -72,7 +72,7 @@ def write(record: Record, tokenizer: Any, recipe: Recipe, prompt_format: PromptF
     if form.standard_roles or (record.shape == "sharegpt" and prompt_format != "sharegpt"):
         turns = [{**turn, "role": standard_role(turn)} for turn in turns]
     if form.parsed_arguments:
-        turns = [with_parsed_arguments(turn) for turn in turns]
+        turns = [with_arguments(turn, parsed=True) for turn in turns]
     if form.without_ignored:
         kept = [place for place, turn in enumerate(turns) if not is_ignored(turn["role"], recipe)]
         turns = [{key: value for key, value in turns[i].items() if not is_ignored(key, recipe)} for i in kept]

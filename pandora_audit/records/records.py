@@ -1,15 +1,17 @@
 """A set of records that reads its sources on demand and never shows their text."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pandora_audit.errors import InputError
+from pandora_audit.errors import InputError, printable
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.record import Record
 from pandora_audit.records.shapes import Shaper
-from pandora_audit.records.sources import SUFFIXES, Memory, Source, locate
+from pandora_audit.records.sources import SUFFIXES, Memory, Source, locate, suffix_of
+from pandora_audit.records.text_files import Surroundings
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
 from pandora_audit.support.secrecy import guarded
@@ -19,15 +21,17 @@ Data = str | os.PathLike[str] | Iterable[Any]
 
 
 class Records:
+    """The rows of some files, datasets or objects, with the recipe by which to read them."""
+
     @guarded
     def __init__(self, data: Data, *, name: str = "records", recipe: Recipe | None = None) -> None:
         """`name` stands in for a file name where the records are in memory."""
         self.recipe = recipe or (data.recipe if isinstance(data, Records) else Recipe())
-        self.sources: list[Source] = data.sources if isinstance(data, Records) else _sources(data, name)
+        self.sources: list[Source] = data.sources if isinstance(data, Records) else _sources(data, printable(name))
 
     @classmethod
     def at(cls, locations: str | Sequence[str], folder: Path, recipe: Recipe) -> "Records":
-        """From paths as a policy gives them, relative to `folder`."""
+        """Returns the records at paths as a policy gives them, relative to `folder`."""
         records = cls([], recipe=recipe)
         locations = [locations] if isinstance(locations, str) else locations
         records.sources = [source for location in locations for source in locate(location, folder)]
@@ -50,7 +54,10 @@ class Records:
         for source in self.sources:
             name = source.name
             for number, row in source.rows(shaper.recipe):
-                yield row, shaper.record(name, number, row)
+                if isinstance(row, Surroundings):
+                    shaper.leave_out(name, row.fields)
+                else:
+                    yield row, shaper.record(name, number, row)
 
     def __iter__(self) -> Iterator[Record]:
         return (record for _, record in self.rows())
@@ -81,7 +88,9 @@ def _sources(data: Any, name: str) -> list[Source]:
 
 
 def _is_path(item: object) -> bool:
-    """A misspelt path in a list must be an error, not a record that no model has learned."""
+    """Returns whether an item of a list is a path. A misspelt one must be an error, and not a record."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike)
-    return item.lower().removesuffix(".gz").endswith(SUFFIXES) and (" " not in item or os.path.exists(item))
+    return suffix_of(re.sub(r"(?i)(?<=\.xlsx):[^:/]+$", "", item)) in SUFFIXES and (
+        " " not in item or os.path.exists(item.rsplit(":", 1)[0]) or os.path.exists(item)
+    )

@@ -3,7 +3,7 @@
 import heapq
 from array import array
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +16,6 @@ from pandora_audit.records.record import Record
 from pandora_audit.records.records import Records
 from pandora_audit.records.shapes import Shaper
 from pandora_audit.support.progress import Progress, silent
-
-_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +35,8 @@ class Drawn:
 
 @dataclass(frozen=True, repr=False)
 class Sample:
+    """The records to audit."""
+
     members: Drawn
     holdout: Drawn
     repeated: Drawn
@@ -129,9 +129,7 @@ def draw(
             deque(reservoir.fill(), maxlen=0)
             held = reservoir.drawn()
 
-    index = OverlapIndex(held.records)
     unseen_groups = {record.group for record in held.records}
-    overlaps = np.zeros(len(held.records), bool)
     reservoir = _Reservoir(members, recipe, max_members, seed)
 
     def training_texts() -> Iterator[bytes]:
@@ -144,8 +142,7 @@ def draw(
                 yield words(text)
 
     with problems.gathering():
-        for chunk in chunked(training_texts()):
-            overlaps[index.matches(chunk)[1]] = True
+        overlaps = OverlapIndex(held.records).found_in(training_texts())
         trained = reservoir.drawn()
     problems.raise_if_any()
 
@@ -159,15 +156,3 @@ def draw(
         shared_group=int(shared.sum()),
     )
     return Sample(trained, kept, reservoir.most_repeated(probe_repeated))
-
-
-def chunked(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
-    chunk, size = [], 0
-    for text in texts:
-        chunk.append(text)
-        size += len(text) + 64
-        if size >= _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk

@@ -71,6 +71,15 @@ class Shaper:
         except RecursionError:
             raise InputError(f"{source} row {number} is nested too deeply to read.") from None
 
+    def leave_out(self, source: str, fields: Mapping[str, Any]) -> None:
+        """Accounts for the fields that a file holds beside its rows."""
+        try:
+            for position, (key, value) in enumerate(fields.items(), 1):
+                if value is not None:
+                    self.unread.leave_out(((key, position),), value)
+        except RowError as error:
+            raise InputError(f"Beside its rows, {source} {error}.") from None
+
     def layout(self, row: Mapping[Any, Any]) -> dict[str, Any]:
         """Returns the column of `row` for each role that is read."""
         return self._plan(row).columns

@@ -1,148 +1,239 @@
-"""Where rows come from: files, dataset folders, hub datasets and objects in memory."""
+"""Where rows come from: files, folders, hub datasets and objects in memory."""
 
 import glob
-import gzip
 import json
+import lzma
 import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import Any, Protocol
 
 import xxhash
 
-from pandora_audit.errors import InputError
-from pandora_audit.records.recipe import Recipe
-from pandora_audit.records.tables import table_rows
+from pandora_audit.errors import InputError, printable
+from pandora_audit.records import text_files
+from pandora_audit.records.layouts import KNOWN_COLUMNS
+from pandora_audit.records.recipe import Recipe, column_key
+from pandora_audit.records.tables import SEPARATORS, Cells, delimited_rows, find_separator, table_rows
+from pandora_audit.records.text_files import COMPRESSIONS, Rows, json_rows, line_rows, open_bytes, open_text
 from pandora_audit.support.cache import Cache
 
-MAX_LINE_CHARACTERS = 64 << 20
-MAX_DOCUMENT_CHARACTERS = 512 << 20
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
-
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".arrow", ".feather")
+_DOCUMENT_SUFFIXES = (".txt", ".md")
 _WITH_SPLIT = re.compile(r"(?P<path>[^:]{2,}|\w:[^:]+):(?:(?P<config>[\w.-]+):)?(?P<split>\w+(\[[\d%:-]*\])?)")
-
-Rows = Iterator[tuple[int, object]]
+_WITH_SHEET = re.compile(r"(?i)(?P<path>.+\.xlsx):(?P<sheet>[^:/]+)")
+_SPLIT_NAME = re.compile(r"(?<![a-z])(?:(train|members)|(test|val|valid|validation|dev|eval|holdout))(?![a-z])")
 
 
 class Source(Protocol):
+    """Anything that has rows."""
+
     @property
     def name(self) -> str: ...
 
     def rows(self, recipe: Recipe) -> Rows:
-        """Each row with its number, counted from 1. May be called again."""
+        """Yields each row with its number, counted from 1. It may be called again."""
 
     def digest(self, cache: Cache) -> str: ...
 
 
 def locate(text: str, folder: Path | None = None) -> list[Source]:
-    """The sources behind a path, a glob, or `NAME:SPLIT`. Relative paths start at `folder`."""
-    root = (folder or Path()).absolute()
-    path = root / os.path.expanduser(text)
+    """Returns the sources behind a path, a glob, or `NAME:SPLIT`. Relative paths start at `folder`."""
+    root, expanded = (folder or Path()).absolute(), os.path.expanduser(text)
+    path, name = root / expanded, printable(text)
     if os.path.isfile(path):
-        return [File(path, text)]
+        return [File(path, name)]
     if os.path.isdir(path):
-        return [Dataset(str(path), None, None, text)]
-    if matches := sorted(glob.glob(os.path.expanduser(text), root_dir=root, recursive=True)):
-        return [File(root / match, match) for match in matches if (root / match).is_file()]
+        return [Dataset(str(path), None, None, name)] if _is_saved_dataset(path) else _folder(path, name)
+    if (sheet := _WITH_SHEET.fullmatch(expanded)) and os.path.isfile(root / sheet["path"]):
+        return [File(root / sheet["path"], name, sheet["sheet"])]
+    found: dict[Path, Source] = {}
+    for match in sorted(glob.glob(expanded, root_dir=root, recursive=True)):
+        for inner in map(Path(match).joinpath, _contents(root / match)):
+            if not found.keys() & {root / parent for parent in inner.parents}:
+                whole, label = root / inner, printable(str(inner))
+                found[whole] = Dataset(str(whole), None, None, label) if whole.is_dir() else File(whole, label)
+    if found:
+        return list(found.values())
     if split := _WITH_SPLIT.fullmatch(text):
         local = root / os.path.expanduser(split["path"])
-        return [Dataset(str(local) if local.is_dir() else split["path"], split["config"], split["split"], text)]
+        return [Dataset(str(local) if local.is_dir() else split["path"], split["config"], split["split"], name)]
     if re.search(r"\.\w+$|[/*]", text) and not re.search(r"\s", Path(text).name) and len(text) < 1000:
-        raise InputError(f"No file or folder matches {text} (looked in {root}). A hub dataset is written NAME:SPLIT.")
+        raise InputError(
+            f"No file or folder matches {name} (looked in {printable(str(root))}). A hub dataset is written NAME:SPLIT."
+        )
     raise InputError(
         "A string given as data names no file, folder or NAME:SPLIT dataset. It is not shown, in case it is a record: "
         "records go in a list."
     )
 
 
+def suffix_of(name: str) -> str:
+    """Returns the suffix that tells a file's format, which comes before that of any compression."""
+    stem, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    return any((folder / marker).exists() for marker in ("state.json", "dataset_dict.json"))
+
+
+def _contents(path: Path) -> list[Path]:
+    """Returns the files and saved datasets at or under `path`, relative to it. Hidden ones are not data."""
+    if not path.is_dir() or _is_saved_dataset(path):
+        return [Path()]
+    with _reading(printable(str(path))):
+        names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+    return [name / inner for name in map(Path, names) for inner in _contents(path / name)]
+
+
+def _folder(path: Path, name: str) -> list[Source]:
+    """Returns the sources of every file under a folder, which must all be of one kind."""
+    files = _contents(path)
+    suffixes = {suffix_of(file.name) for file in files}
+    if files and suffixes <= set(_DOCUMENT_SUFFIXES):
+        return [Documents(tuple(path / file for file in files), name)]
+    splits = {match.lastindex for file in files for match in _SPLIT_NAME.finditer(str(file).lower())}
+    if len(suffixes) != 1 or not suffixes <= set(SUFFIXES) or len(splits) > 1:
+        problem = (
+            "both training and test files" if len(splits) > 1 else "files that are not all of one kind that we read"
+        )
+        raise InputError(
+            f"The folder {name} holds {problem if files else 'no files'}. Name those that you mean, as in "
+            f"{name.rstrip('/')}/*.jsonl, or a split of it, as in {name.rstrip('/')}:train."
+        )
+    return [File(path / file, os.path.join(name, printable(str(file)))) for file in files]
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    """Replaces an error in reading a file, whose message may quote it, with one that names the cause."""
+    try:
+        yield
+    except UnicodeError:
+        raise InputError(
+            f"{name} is not UTF-8 text, nor UTF-16 or Western European text from Excel. Save it as UTF-8, or give it "
+            "its true suffix."
+        ) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        reason = getattr(error, "strerror", None) or "it is damaged, or not what its suffix says"
+        raise InputError(f"Cannot read {name}: {reason}.") from None
+
+
 @dataclass(frozen=True)
 class File:
+    """One file of rows, in the format that its suffix names."""
+
     path: Path
     name: str
+    sheet: str | None = None
+    """The name or number of one sheet of a workbook."""
 
     @property
     def suffix(self) -> str:
-        return Path(self.path.name.lower().removesuffix(".gz")).suffix
+        return suffix_of(self.path.name)
 
     def digest(self, cache: Cache) -> str:
-        try:
-            return cache.file_digest(self.path)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.name}: {error.strerror}.") from None
+        with _reading(self.name):
+            return cache.file_digest(self.path) + (self.sheet or "")
 
     def rows(self, recipe: Recipe) -> Rows:
-        if self.suffix not in SUFFIXES:
+        with _reading(self.name):
+            match self.suffix:
+                case ".jsonl" | ".ndjson" | ".json":
+                    yield from json_rows(partial(open_text, self.path, is_json=True), self.name)
+                case ".csv" | ".tsv" | ".txt":
+                    yield from self._text(recipe)
+                case ".xlsx":
+                    yield from table_rows(self._sheet(), self.name, recipe)
+                case ".parquet" | ".arrow" | ".feather":
+                    yield from self._columnar()
+                case _:
+                    raise InputError(
+                        f"{self.name} is not a kind of file that we read: {', '.join(SUFFIXES)}, or those of them that "
+                        f"are text with {', '.join(COMPRESSIONS)}."
+                    )
+
+    def _text(self, recipe: Recipe) -> Rows:
+        """Yields the rows of a table, or the lines of a `.txt` file that has no header of tab-separated names."""
+        separators = {".csv": SEPARATORS, ".tsv": "\t" + SEPARATORS, ".txt": "\t"}[self.suffix]
+        with open_text(self.path, newline="") as file:
+            separator, header = find_separator(file, separators, recipe)
+        named = header and (len(header) > 1 or column_key(header[0]) in KNOWN_COLUMNS)
+        numbered = any(name.startswith("column_") for name in recipe.field_names())
+        if self.suffix == ".txt" and not (named or numbered or recipe.header):
+            with open_text(self.path) as file:
+                yield from line_rows(file, self.name)
+            return
+        spaced = header is not None and len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
+        with open_text(self.path, newline="") as file:
+            yield from table_rows(delimited_rows(file, self.name, recipe, separator, spaced=spaced), self.name, recipe)
+
+    def _sheet(self) -> Iterator[Cells]:
+        from python_calamine import CalamineError, CalamineWorkbook
+
+        try:
+            with open_bytes(self.path) as file:
+                book = CalamineWorkbook.from_filelike(file)
+            sheets = {
+                position: (title, sheet)
+                for position, title in enumerate(book.sheet_names, 1)
+                if (sheet := book.get_sheet_by_name(title)).start is not None
+            }
+        except CalamineError:
+            raise InputError(f"{self.name} is damaged or locked, or is not an Excel workbook.") from None
+        chosen = [sheet for position, (title, sheet) in sheets.items() if self.sheet in (None, title, str(position))]
+        if len(chosen) != 1 and sheets:
             raise InputError(
-                f"{self.name} is not a kind of file that we read: {', '.join(SUFFIXES)}, or those with .gz."
+                f"{self.name} has cells in sheets {', '.join(map(str, sheets))}. Pick one by adding its number or name "
+                "to the path, as in book.xlsx:1, or list several such paths."
             )
-        try:
-            if self.suffix == ".parquet":
-                yield from self._parquet()
-                return
-            opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
-            table = self.suffix in (".csv", ".tsv")
-            with opener(self.path, "rt", encoding="utf-8-sig", newline="" if table else None) as file:
-                if "\0" in file.read(4096):
-                    raise InputError(f"{self.name} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-                file.seek(0)
-                if table:
-                    yield from table_rows(file, self.name, recipe, tabs=self.suffix == ".tsv")
-                else:
-                    yield from self._lines(file) if self.suffix == ".txt" else self._json(file)
-        except UnicodeError:
-            raise InputError(f"{self.name} is not UTF-8 text. Save it as UTF-8, or give it its true suffix.") from None
-        except (OSError, EOFError, zlib.error) as error:
-            reason = getattr(error, "strerror", None) or "it is damaged, or not what its suffix says"
-            raise InputError(f"Cannot read {self.name}: {reason}.") from None
+        for row in chosen[0].to_python(skip_empty_area=False) if chosen else ():
+            yield [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
 
-    def _lines(self, file: IO[str]) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise InputError(f"{self.name} row {number} is longer than the limit of 64 MB.")
-            if not line.isspace():
-                yield number, line.removesuffix("\n")
-
-    def _json(self, file: IO[str]) -> Rows:
-        """One value a line or one document: both go by `.json` and by `.jsonl`."""
-        start = file.read(4096).lstrip()
-        file.seek(0)
-        if re.match(r'\[(?!.*\]\s*\n\s*\[)|\{\s*\n|\{\s*"(data|rows|records)"\s*:\s*\[', start):
-            yield from enumerate(self._document(file), 1)
-        else:
-            for number, line in self._lines(file):
-                yield number, self._parse(line.removeprefix("\ufeff"), number)
-
-    def _document(self, file: IO[str]) -> list[object]:
-        text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
-        if len(text) > MAX_DOCUMENT_CHARACTERS:
-            raise InputError(f"{self.name} is one JSON document above the limit of 512 MB. Save it as JSON Lines.")
-        document = self._parse(text, None)
-        if isinstance(document, dict):
-            document = next((document[key] for key in ("data", "rows", "records") if key in document), [document])
-        return document if isinstance(document, list) else [document]
-
-    def _parse(self, text: str, number: int | None) -> object:
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError as error:
-            where = f"row {number or error.lineno} is not valid JSON: {error.msg} (column {error.colno})"
-        except (RecursionError, ValueError):
-            where = f"row {number or 1} is nested too deeply, or holds a number too long, to read"
-        raise InputError(f"{self.name} {where}.")
-
-    def _parquet(self) -> Rows:
+    def _columnar(self) -> Rows:
         import pyarrow
-        from pyarrow import parquet
+        from pyarrow import ipc, parquet
 
         try:
-            batches = parquet.ParquetFile(self.path).iter_batches(batch_size=2000)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            with open_bytes(self.path) as file:
+                if self.suffix == ".parquet":
+                    batches = parquet.ParquetFile(file).iter_batches(batch_size=2000)
+                else:  # Arrow has a format for files and one for streams, which `datasets` writes.
+                    is_file = file.read(6) == b"ARROW1"
+                    file.seek(0)
+                    batches = ipc.open_file(file).read_all().to_batches(2000) if is_file else ipc.open_stream(file)
+                yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
         except pyarrow.ArrowException:
-            raise InputError(f"{self.name} is damaged, or is not a Parquet file.") from None
+            kind = "a Parquet" if self.suffix == ".parquet" else "an Arrow"
+            raise InputError(f"{self.name} is damaged, or is not {kind} file.") from None
+
+
+@dataclass(frozen=True, repr=False)
+class Documents:
+    """A folder of text files, each of which is one record. They go by number, since a file's name can be a person's."""
+
+    paths: tuple[Path, ...]
+    name: str
+
+    def rows(self, recipe: Recipe) -> Rows:
+        for number, path in enumerate(self.paths, 1):
+            with _reading(f"{self.name} file {number}"), open_text(path) as file:
+                text = file.read(text_files.MAX_LINE_CHARACTERS + 1)
+            if len(text) > text_files.MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{self.name} file {number} is above the limit of 64 MB for one record. If each line is a record, "
+                    f"name the files, as in {self.name}/*.txt."
+                )
+            yield number, text
+
+    def digest(self, cache: Cache) -> str:
+        return Memory((text for _, text in self.rows(Recipe())), self.name).digest(cache)
 
 
 @dataclass(frozen=True, repr=False)
@@ -188,16 +279,12 @@ class Dataset:
 
     @property
     def _saved(self) -> bool:
-        return any(Path(self.location, marker).exists() for marker in ("state.json", "dataset_dict.json"))
+        return _is_saved_dataset(Path(self.location))
 
     @cached_property
     def _loaded(self) -> Memory:
         import datasets
 
-        if not self._saved and self.split is None:
-            raise InputError(
-                f"{self.name} is a folder but not a saved dataset. Name its files, as in {self.name}/*.jsonl."
-            )
         try:
             if self._saved:
                 data = datasets.load_from_disk(self.location)

@@ -1,77 +1,142 @@
-"""CSV and TSV files as people save them: any usual separator, a title above the header, empty rows."""
+"""Reads tables as people save them: any usual separator, a title above the header, empty rows, a sheet of Excel."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import IO, Literal
 
-from pandora_audit.errors import InputError
-from pandora_audit.records.fields import is_known_name
+from pandora_audit.errors import InputError, printable
+from pandora_audit.records.fields import is_known_name, is_prose
 from pandora_audit.records.layouts import KNOWN_COLUMNS
 from pandora_audit.records.recipe import Recipe, column_key
+from pandora_audit.records.text_files import Rows, Surroundings, read_lines
 
-_SEPARATORS = ",\t;|"
-_PREVIEW_CHARACTERS = 100_000  # below the csv module's limit on one cell
+MAX_CELL_CHARACTERS = 16 << 20
+SEPARATORS = ",\t;|"
+_PREVIEW_CHARACTERS = 100_000  # below the csv module's own limit on one cell
 _PREVIEW_ROWS = 50
 
-
-def table_rows(file: IO[str], name: str, recipe: Recipe, *, tabs: bool) -> Iterator[tuple[int, object]]:
-    """Rows are numbered as a spreadsheet shows them."""
-    import pandas as pd
-
-    preview = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", file.read(_PREVIEW_CHARACTERS))
-    file.seek(0)
-    if not "".join(preview).strip():
-        return
-    wanted = {column_key(column) for column in recipe.named_columns()} or KNOWN_COLUMNS
-    layouts = {mark: _find_header(preview, mark, wanted) for mark in ("\t" * tabs + _SEPARATORS)}
-    separator = max(layouts, key=lambda mark: layouts[mark][0])
-    (named, _), skip, cells = layouts[separator]
-    looks_like_header = named or all(is_known_name(cell, recipe) or not cell.strip() for cell in cells)
-    has_header = looks_like_header if recipe.header is None else recipe.header
-    columns = cells if has_header else [f"column_{place + 1}" for place in range(len(cells))]
-    if repeated := [key for key, count in Counter(map(column_key, columns)).items() if count > 1 and key in wanted]:
-        raise InputError(f"{name} has two columns named `{repeated[0]}`. Rename one.")
-
-    spaced = has_header and len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])  # as in `id, text`
-    number, heading = skip, [cell.strip() for cell in cells] if has_header else None
-    # One spare column shows rows with too many cells, which pandas would otherwise cut short in silence.
-    chunks = pd.read_csv(
-        file, sep=separator, header=None, names=range(len(cells) + 1), index_col=False, skiprows=skip, dtype=str,
-        na_filter=False, skip_blank_lines=False, skipinitialspace=spaced, chunksize=10_000,
-    )  # fmt: skip
-    try:
-        for chunk in chunks:
-            for *row, spare in chunk.to_numpy(dtype=object).tolist():
-                number += 1
-                if spare.strip():
-                    raise InputError(f"{name} row {number} has more cells than the header. Quote cells that hold text.")
-                if any(bare := [cell.strip() for cell in row]) and bare != heading:
-                    yield number, dict(zip(columns, row, strict=True))
-    except pd.errors.ParserError as error:
-        place = re.search(r"(?:line|row) (\d+)", str(error))
-        raise InputError(
-            f"{name} is not a well-formed table near row {place[1] if place else number + 1}: a quote is left open, "
-            "or a row has more cells than the header."
-        ) from None
+Cells = list[str]
 
 
-def _find_header(
-    lines: list[str], separator: str, wanted: set[str] | frozenset[str]
-) -> tuple[tuple[bool, float], int, list[str]]:
-    """How well this separator fits, how many rows lie above the header, and the header's cells."""
-    rows = list(enumerate(islice(csv.reader(lines, delimiter=separator), _PREVIEW_ROWS)))
-    rows = [(place, cells) for place, cells in rows if any(cell.strip() for cell in cells)] or rows
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
-    for place, cells in rows:
-        if wanted & set(map(column_key, cells)):
-            return (True, len(cells)), place, cells
-    width, agreeing = Counter(len(cells) for _, cells in rows).most_common(1)[0]
-    # A title fills one cell of a table that has several.
-    full = [
-        row for row, count in zip(rows, filled, strict=True) if len(row[1]) == width and count >= min(2, max(filled))
-    ]
-    place, cells = (full or rows)[0]
-    return (False, (width > 1) * (agreeing / len(rows) - 0.8)), place, cells
+def find_separator(file: IO[str], separators: str, recipe: Recipe) -> tuple[str, Cells | None]:
+    """Returns the separator that fits the start of the file best, and the header that it gives, if there is one."""
+    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n|$)", file.read(_PREVIEW_CHARACTERS))
+
+    def fit(separator: str) -> tuple[tuple[bool, float], str, Cells | None]:
+        rows = list(islice(csv.reader(lines, delimiter=separator, quoting=_quoting(recipe)), _PREVIEW_ROWS))
+        place = _header_place(rows, recipe.model_copy(update={"header": recipe.header and None}))
+        if place is not None:
+            return (True, len(rows[place])), separator, rows[place]
+        widths = Counter(len(cells) for cells in rows if _filled(cells))
+        width, agreeing = widths.most_common(1)[0] if widths else (1, 1)
+        return (False, (width > 1) * (agreeing / max(1, widths.total()) - 0.8)), separator, None
+
+    return max(map(fit, separators), key=lambda found: found[0])[1:]
+
+
+def delimited_rows(file: IO[str], name: str, recipe: Recipe, separator: str, *, spaced: bool) -> Iterator[Cells]:
+    """Yields the cells of each row of a CSV or TSV file. `spaced` says that a space follows each separator."""
+    reader = csv.reader(
+        read_lines(file, name), delimiter=separator, strict=True, skipinitialspace=spaced, quoting=_quoting(recipe)
+    )
+    advice = "If the quotes are part of the text, set `quoted = false` under [data]"
+    number = 0
+    while True:
+        number += 1
+        # The limit is the whole process's, so it is put back before anyone else runs.
+        usual_limit = csv.field_size_limit(MAX_CELL_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise InputError(
+                    f"{name} row {number} has a cell above the limit of 16 MB, or an open quote."
+                ) from None
+            raise InputError(
+                f"{name} row {number} is not well-formed: a quote is left open, or text follows a closing one. "
+                f"{advice}."
+            ) from None
+        finally:
+            csv.field_size_limit(usual_limit)
+        if cells is None:
+            return
+        if separator == "\t" and recipe.quoted is None and any("\t" in cell for cell in cells):
+            lines = [line.split("\t") for line in "\t".join(cells).splitlines()]
+            if len(lines) > 1 and all(len(line) == len(cells) and _filled(line) > 1 for line in lines):
+                raise InputError(
+                    f"{name} row {number} has a quote that takes in what look like further rows. {advice}, or else "
+                    "`quoted = true`."
+                )
+        yield cells
+
+
+def table_rows(rows: Iterable[Cells], name: str, recipe: Recipe) -> Rows:
+    """Yields each row by column name, numbered as a spreadsheet shows it."""
+    rows = iter(rows)
+    preview = list(islice(rows, _PREVIEW_ROWS))
+    place = _header_place(preview, recipe)
+    heading = None if place is None else [cell.strip() for cell in preview[place]]
+    widths = Counter(len(cells) for cells in preview if _filled(cells))
+    width = max(widths, key=widths.__getitem__, default=1)
+    columns = _column_names([""] * width if place is None else preview[place], name, recipe)
+    start = 0 if place is None else place + 1
+    if place and any(map(_filled, preview[:place])):
+        yield 0, Surroundings({"title": ""})
+    for number, cells in enumerate(chain(preview[start:], rows), start + 1):
+        if len(cells) != len(columns):
+            if _filled(cells[len(columns) :]):
+                raise InputError(f"{name} row {number} has more cells than the header. Quote cells that hold text.")
+            cells = (cells + [""] * len(columns))[: len(columns)]
+        if any(bare := [cell.strip() for cell in cells]) and bare != heading:
+            yield number, dict(zip(columns, cells, strict=True))
+
+
+def _header_place(rows: Sequence[Cells], recipe: Recipe) -> int | None:
+    """Returns the place of the header. Only the first row can be one, once any title rows are passed over."""
+    filled = [(place, cells) for place, cells in enumerate(rows) if _filled(cells)]
+    if recipe.header is False or not filled:
+        return None
+    # A title fills one cell of a table that has several, or stands apart from the table, above an empty row.
+    first = next((row for row in filled[:6] if _filled(row[1]) > 1), filled[0])
+    apart = [row for row in filled[1:4] if not _filled(rows[row[0] - 1])][:1]
+    wanted = KNOWN_COLUMNS | recipe.field_names()
+    alone = [filled[0]] if wanted.intersection(map(column_key, filled[0][1])) else []  # one column, or one name
+    for place, cells in [*alone, first, *apart]:
+        if _looks_like_header(cells, [other for other in rows[place:] if other != cells], recipe):
+            return place
+    return first[0] if recipe.header else None
+
+
+def _looks_like_header(cells: Cells, below: list[Cells], recipe: Recipe) -> bool:
+    """Returns whether a row has a name that the user gave, or else a common name and nothing that looks like data."""
+    if {column_key(cell) for cell in cells} & recipe.field_names():
+        return True
+    named = [place for place, cell in enumerate(cells) if is_known_name(cell, recipe)]
+    recurring = [place for place in named if any(row[place : place + 1] == [cells[place]] for row in below)]
+    data = [cell for cell in cells if is_prose(cell) or cell.strip().isdigit()]
+    return len(named) - len(recurring) > len(data) / 2 + (len(data) > 0) / 2
+
+
+def _column_names(header: Cells, name: str, recipe: Recipe) -> list[str]:
+    """Returns a name of its own for each column, so that no cell is lost. One without is named by its position."""
+    columns: dict[str, str] = {}
+    for position, cell in enumerate(header, 1):
+        key = column_key(cell)
+        if key in columns and key in (recipe.field_names() | KNOWN_COLUMNS):
+            raise InputError(f"{name} has two columns named `{printable(key)}`. Rename one.")
+        column = cell if key and key not in columns else f"column_{position}"
+        while column_key(column) in columns:
+            column += "_"
+        columns[column_key(column)] = column
+    return list(columns.values())
+
+
+def _filled(cells: Cells) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _quoting(recipe: Recipe) -> Literal[0, 3]:
+    return csv.QUOTE_NONE if recipe.quoted is False else csv.QUOTE_MINIMAL

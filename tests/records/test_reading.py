@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pandora_audit import InputError, Records
-from pandora_audit.records import sources
+from pandora_audit.records import text_files
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.support.cache import Cache
 from tests.tiny import SENTINEL
@@ -111,17 +111,17 @@ def test_row_shapes(row, shape):
 
 
 def test_ambiguous_columns_are_listed_with_the_key_to_set(tmp_path):
-    rows = [{"question": "q", "answer": "a"}]
-    with pytest.raises(InputError, match=r"`question`, `answer`.*Set `columns` under \[data\]"):
+    rows = [{"request": "q", "answer": "a"}]
+    with pytest.raises(InputError, match=r"`request`, `answer`.*Set `columns` under \[data\]"):
         read(rows)
     assert read(rows, columns="Answer") == ["a"]
-    assert read(rows, columns={"prompt": "question", "completion": "answer"}) == ["q\na"]
+    assert read(rows, columns={"prompt": "request", "completion": "answer"}) == ["q\na"]
     with pytest.raises(InputError, match="Did you mean `answer`"):
         read(rows, columns="anser")
     (tmp_path / "bare.tsv").write_text(f"{SENTINEL} was seen, today\tand went home\nnext one here\tand its pair\n")
     with pytest.raises(InputError, match="`column_1`, `column_2`"):
         read(tmp_path / "bare.tsv")
-    assert read(tmp_path / "bare.tsv", columns="column_2") == ["and went home", "and its pair"]
+    assert read(tmp_path / "bare.tsv", columns="column_2", ignore=["column_1"]) == ["and went home", "and its pair"]
 
 
 @pytest.mark.parametrize(
@@ -133,16 +133,21 @@ def test_ambiguous_columns_are_listed_with_the_key_to_set(tmp_path):
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
         ("a.jsonl", b'{"id": 1}', "row 1 has no column with text, only `id`"),
         ("a.jsonl", b"12\n", "of type int"),
-        ("a.jsonl", LINES.encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", f'{{"text": "{SENTINEL} é"}}'.encode("cp1252"), "not UTF-8"),
         ("a.json", b"[" * 100_000, "nested too deeply"),
-        ("a.txt", f"{SENTINEL} é".encode("latin-1"), "not UTF-8"),
+        ("a.txt", "Пациент жалуется на кашель\n".encode("cp1251"), "not UTF-8"),
         ("a.csv", f'text\nfine\n"{SENTINEL}\n'.encode(), "a quote is left open"),
         ("a.csv", f"text\nfine\n{SENTINEL}, unquoted\n".encode(), "row 3 has more cells"),
         ("a.csv", f"text\n{SENTINEL},, unquoted, twice\nfine\n".encode(), "more cells"),
         ("a.csv", b"text,Text\na,b\n", "two columns named `text`"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "damaged"),
         ("a.parquet", LINES.encode(), "not a Parquet file"),
-        ("a.xlsx", b"PK", "not a kind of file that we read"),
+        ("a.xlsx", b"PK", "not an Excel workbook"),
+        ("a.arrow", LINES.encode(), "not an Arrow file"),
+        ("a.jsonl.zst", LINES.encode(), "damaged"),
+        ("a.jsonl.bz2", LINES.encode(), "damaged"),
+        ("a.csv", bytes(range(256)), "not UTF-8"),
+        ("a.docx", b"PK", "not a kind of file that we read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -154,7 +159,7 @@ def test_bad_input_names_its_cause_and_quotes_no_text(tmp_path, name, content, m
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_LINE_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MAX_LINE_CHARACTERS", 100)
     (tmp_path / "a.txt").write_text("short\n" + "x" * 500)
     with pytest.raises(InputError, match="row 2 is longer than the limit"):
         read(tmp_path / "a.txt")
