@@ -16,6 +16,7 @@ from pandora_audit.models.interface import ShowingLogits, ShowingWeights
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner, cross_fit
 from pandora_audit.support.settings import ACCESS_LEVELS, Access, Settings
+from pandora_audit.support.stored import Stored
 
 STRONGEST = "strongest"
 
@@ -31,6 +32,24 @@ class Needs(Flag):
     WEIGHTS = auto()
 
 
+class Scores(Stored):
+    values: list[float]
+    """One score for each record."""
+    weights_read: float | None = None
+    """The share of the changed weights that lie in the layers which the attack read, if it reads the update."""
+
+
+@dataclass(frozen=True)
+class UpdateLearner:
+    """A learner that says how much of the weight update it has read."""
+
+    learner: Learner
+    weights_read: float
+
+    def __call__(self, fit: Ints, labels: Bools, test: Ints) -> Floats:
+        return self.learner(fit, labels, test)
+
+
 @dataclass(frozen=True)
 class Attack:
     name: str
@@ -43,6 +62,16 @@ class Attack:
     @property
     def access(self) -> Access:
         return "weights" if Needs.WEIGHTS in self.needs else "logits" if Needs.LOGITS in self.needs else "logprobs"
+
+    @property
+    def runs_the_model(self) -> bool:
+        """Whether it costs more passes of the model than the scoring pass."""
+        return self.run is self.declared and self.access != "logprobs"
+
+    @property
+    def compares(self) -> bool:
+        """Whether it compares log-probabilities with another model's, for which a reference can then stand."""
+        return not self.runs_the_model and (Needs.BASE in self.needs or self.run is self.declared)
 
     @property
     def built_in(self) -> bool:
@@ -76,7 +105,7 @@ class Attack:
         *,
         fit_on: Bools | None = None,
         known: int | None = None,
-    ) -> Floats:
+    ) -> Scores:
         """Returns one score a record. An attack that learns is cross-fitted, and never scores what it has seen."""
         target = evidence.models.target
         if Needs.BASE in self.needs and evidence.models.base is None:
@@ -87,11 +116,12 @@ class Attack:
             if need in self.needs and not isinstance(target, protocol):
                 raise NotMeasurableError(f"{target.name} does not show its {self.access}. Lower `access` to match.")
         outcome = self.run(evidence, **options)
+        weights_read = outcome.weights_read if isinstance(outcome, UpdateLearner) else None
         if callable(outcome):
             outcome = cross_fit(outcome, labels, groups, seed=evidence.models.seed, fit_on=fit_on, known=known)
         if broken := int((~np.isfinite(outcome)).sum()):
             raise AuditError(f"{self.name} gave NaN or infinity for {broken:,} records. No record may go unscored.")
-        return outcome
+        return Scores(values=outcome.tolist(), weights_read=weights_read)
 
 
 ATTACKS: dict[str, Attack] = {}

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from pandora_audit.attacks.gradient_store import BLOCK_RECORDS, GradientStore
+from pandora_audit.attacks.registry import UpdateLearner
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.interface import ShowingWeights
@@ -41,8 +42,8 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
     target, ranks, progress = models.target, models.workspace.ranks, models.workspace.progress
     assert models.base
     assert isinstance(target, ShowingWeights)
-    updates = target.find_updates(models.base, rank=rank)
-    if not updates:
+    changes = target.find_updates(models.base, rank=rank)
+    if not (updates := changes.updates):
         raise NotMeasurableError(
             "No linear layer of the target differs from the base's, as under prompt tuning, so there is no update to "
             'trace. If the weights stay private, set `access = "logits"`; if not, gate on `logreg` as well.'
@@ -50,13 +51,14 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
     last = _layers_read(updates, depth, coordinates)
     stores = [GradientStore([update.sides[side] for update in updates[-last:]], records) for side in (0, 1)]
     take_gradients = partial(ranks.update_gradients, target) if ranks else target.update_gradients
-    done = 0
+    done, has_gradient = 0, np.zeros(last, bool)
     # The generator holds hooks on the model, which must come off at once if anything here fails.
     with closing(take_gradients(updates, last, evidence.spans, strength=strength)) as batches:
         for indices, gradients in batches:
             for side, store in enumerate(stores):
                 store.add(indices, [pair[side] for pair in gradients])
             done += len(indices)
+            has_gradient |= [bool(by_b.any()) for by_b, _ in gradients]
             progress(f"Tracing the update of {models.target.name}", done, records)
 
     folds, product = itertools.count(), matrix_product(fast=models.options.fast_kernels)
@@ -68,7 +70,8 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
         progress("Matching gradients with the update", next(folds) % FOLDS + 1, FOLDS)
         return by_b + _A_WEIGHT * by_a
 
-    return learner
+    read = sum(update.size for update, reached in zip(updates[-last:], has_gradient, strict=True) if reached)
+    return UpdateLearner(learner, read / changes.changed_weights)
 
 
 def _layers_read(updates: list[Update], depth: float, coordinates: int) -> int:

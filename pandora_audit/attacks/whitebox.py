@@ -70,8 +70,9 @@ def mope(evidence: Evidence, *, copies: Count = 10, noise: Annotated[float, Fiel
     """The mean rise in loss over copies of the target with Gaussian noise on every weight (Li et al. 2023)."""
     models, spans = evidence.models, evidence.spans
     assert isinstance(models.target, ShowingWeights)
-    rise = -np.array([stats.loss for stats in evidence.target])
     sequences = [ids[: places[-1] + 1] for ids, places in spans]
+    unperturbed = zip(models.score(models.target, sequences), spans, strict=True)
+    rise = -np.array([stats.at(places).loss for stats, (_, places) in unperturbed])
     for copy in tracked(range(copies), "Perturbed copies", models.workspace.progress):
         for index, stats in models.target.score_perturbed(sequences, noise=noise, seed=models.seed * copies + copy):
             rise[index] += stats.at(spans[index][1]).loss / copies

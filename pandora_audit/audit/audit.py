@@ -1,6 +1,6 @@
 """The front door. It runs these steps when a figure is asked for, and caches the results by content:
 
-Inputs -> prepare -> Prepared -> choose_reading -> Reading -> summary, health, measurements -> Results
+Inputs -> prepare -> Prepared -> find_readings -> Readings -> summary, health, measurements -> Results
 """
 
 import os
@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pandora_audit.attacks.registry import STRONGEST, Attack, find_attack, strongest_set
+from pandora_audit.attacks.registry import STRONGEST, Attack, Scores, find_attack, strongest_set
 from pandora_audit.audit import health, measurements, summary
 from pandora_audit.audit.inputs import AuditOptions, resolve_inputs
 from pandora_audit.audit.prepare import Prepared, prepare
-from pandora_audit.audit.readings import Reading, choose_reading
+from pandora_audit.audit.readings import Reading, find_readings
 from pandora_audit.audit.results import (
     AuditedRecords,
     Health,
     Membership,
+    Readings,
     RecordCounts,
     Request,
     Results,
-    Scores,
     Strongest,
 )
 from pandora_audit.canaries.canaries import Canaries
@@ -82,47 +82,56 @@ class Audit:
         return prepare(self.inputs)
 
     @cached_property
-    def reading(self) -> Reading:
-        return choose_reading(self.inputs, self.prepared)
+    def readings(self) -> list[Reading]:
+        return find_readings(self.inputs, self.prepared)
 
     @guarded
     def census(self) -> RecordCounts:
         """Reads, tokenizes and counts the records, and loads no weights. Bad input shows up here."""
+        self._check_unchanged()
         return self._cached(RecordCounts, None, lambda: summary.count_records(self.inputs, self.prepared))
 
     @guarded
     def cohort(self) -> AuditedRecords:
-        """Returns the audited records by file and row, their losses, and the recipe that was used."""
-        return self._cached(
-            AuditedRecords, None, lambda: summary.summarise(self.inputs, self.prepared.sample, self.reading)
-        )
+        """Returns the audited records by file and row, their losses, and the recipe, under the likeliest reading."""
+        self._check_unchanged()
+        return self._summary().each[0]
 
     @guarded
     def health(self) -> list[Check]:
         """Returns the checks on whether this audit can see a leak. A figure means little unless all of them hold."""
         records = self.cohort()
-        return self._cached(Health, None, lambda: health.check_health(self.reading, records)).checks
+        return self._cached(Health, None, lambda: health.check_health(self.inputs, self.readings, records)).checks
 
     @guarded
     def membership(self, attack: str = STRONGEST, *, reference: Any = None, **options: Any) -> Membership:
-        """Measures how well members are told from holdout records. `reference` takes the base's place."""
+        """Measures how well members are told from holdout records.
+
+        A `reference` takes the base's place in a single attack. In `strongest`, attacks run against both.
+        """
+        self._check_unchanged()
+        other = self._open_reference(reference) or self._reference
         if attack != STRONGEST:
-            return self._membership(find_attack(attack), options, reference)
+            return self._membership(find_attack(attack), options, other)
         if options:
             raise InputError("`strongest` takes no options. Set those of its attacks with `attacks`.")
         results, not_run = {}, {}
         pretrained = self.inputs.options.pretrained and self.inputs.models.base is None
-        for each in strongest_set(self.inputs.options.access, pretrained=pretrained):
+        attacks = strongest_set(self.inputs.options.access, pretrained=pretrained)
+        runs = [(each.name, each, None) for each in attacks] + [
+            (f"{each.name} against the reference", each, other)
+            for each in strongest_set(self.inputs.options.access, pretrained=False)
+            if other and each.compares
+        ]
+        for name, each, against in runs:
             try:
-                results[each.name] = self._membership(each, {}, reference)
+                results[name] = self._membership(each, {}, against)
             except NotMeasurableError as error:
                 if not results:
                     raise
-                not_run[each.name] = str(error)
+                not_run[name] = str(error)
         worst = max(results.values(), key=lambda result: result.auc.value)
-        self._reported[STRONGEST] = strongest = Strongest(
-            worst.attack, worst.access, worst.roc, worst.records, results, not_run
-        )
+        self._reported[STRONGEST] = strongest = Strongest(**vars(worst), results=results, not_run=not_run)
         return strongest
 
     @guarded
@@ -131,16 +140,18 @@ class Audit:
         found = find_attack(attack)
         if not found.learns or min(known, default=0) < 2:
             raise InputError("A learning curve takes an attack that learns, and at least 2 known records a side.")
-        return {count: self._membership(found, options, None, count) for count in known}
+        self._check_unchanged()
+        return {count: self._membership(found, options, self._reference, count) for count in known}
 
     @guarded
     def extraction(self, **settings: Any) -> Extraction:
         """Measures how many members the model continues word for word. `settings` are as in `ExtractionOptions`."""
+        self._check_unchanged()
         options = self._extraction_options(settings)
         found = self._cached(
             Extraction,
             [options.model_dump(), self._ranker_key(str(options.ranker))],
-            lambda: measurements.extraction(self.inputs, self.reading, self.prepared.sample.repeated, options),
+            lambda: measurements.extraction(self.inputs, self.readings, self.prepared.sample.repeated, options),
         )
         window = f"{options.prefix_tokens}+{options.suffix_tokens}"
         self._reported[f"extraction {window}, {options.generations} by {options.ranker}"] = found
@@ -149,6 +160,7 @@ class Audit:
     @guarded
     def extraction_study(self, *, rankers: Sequence[str] = (), records: int = 100, **settings: Any) -> ExtractionStudy:
         """Measures the full figures of Wang et al. (2024). It generates for `records` members, which is slow."""
+        self._check_unchanged()
         options = self._extraction_options(settings)
         if min(options.generations, records) < 1:
             raise InputError("A study takes at least one record and one generation.")
@@ -156,7 +168,7 @@ class Audit:
         return self._cached(
             ExtractionStudy,
             [options.model_dump(), [self._ranker_key(name) for name in names], records],
-            lambda: measurements.extraction_study(self.inputs, self.reading, options, names, records),
+            lambda: measurements.extraction_study(self.inputs, self.readings[0], options, names, records),
         )
 
     @guarded
@@ -167,8 +179,9 @@ class Audit:
             raise NotMeasurableError("Exposure needs `canaries`: a file made by `pandora-audit canaries`.")
         if references < 2:
             raise InputError("`references` must be at least 2.")
+        self._check_unchanged()
         self._reported["exposure"] = found = self._cached(
-            Exposure, references, lambda: measurements.exposure(self.inputs, self.reading, canaries.file, references)
+            Exposure, references, lambda: measurements.exposure(self.inputs, self.readings, canaries.file, references)
         )
         return found
 
@@ -197,33 +210,49 @@ class Audit:
             description=models.target.describe(),
             access=inputs.options.access,
             records=self.cohort(),
+            readings=self._summary(),
             health=self.health(),
             hashes=inputs.digests,
             settings=settings,
             measured=dict(self._reported),
         )
 
+    def _summary(self) -> Readings:
+        return self._cached(Readings, None, lambda: summary.summarise(self.inputs, self.prepared, self.readings))
+
     def _membership(
-        self, attack: Attack, given: dict[str, Any], reference: Any, known: int | None = None
+        self, attack: Attack, given: dict[str, Any], reference: Scoring | None, known: int | None = None
     ) -> Membership:
         options = self.inputs.attack_options(attack, given)
         if self.inputs.holdout is None:
             raise NotMeasurableError("Membership needs `holdout`: records of the same kind that the model never saw.")
-        # The update that is traced is the one from the base, whatever the reference.
-        other = None if attack.access == "weights" else self._open_reference(reference) or self._reference
-        records = self.cohort()
+        other = reference if attack.compares else None  # the update that is traced is the one from the base
         key = [attack.name, options, other and other.fingerprint(self.inputs.cache), known, self._code_key(attack)]
-        stored = self._cached(Scores, key, lambda: measurements.scores(self.reading, attack, options, other, known))
-        if (name := digest("membership", key)) not in self._computed:
-            members, holdout = np.split(np.array(stored.values), [len(records.members.names)])
+
+        def under(index: int, records: AuditedRecords) -> Membership:
+            scores = self._cached(
+                Scores, [key, index], lambda: measurements.scores(self.readings[index], attack, options, other, known)
+            )
+            members, holdout = np.split(np.array(scores.values), [len(records.members.names)])
             groups = np.array(records.members.groups), np.array(records.holdout.groups)
             roc = Roc(members, holdout, *groups, self.inputs.options.seed)
-            self._computed[name] = Membership(attack.name, attack.access, roc, records)
+            return Membership(attack.name, attack.access, roc, records, scores.weights_read)
+
+        if (name := digest("membership", key)) not in self._computed:
+            readings = enumerate(self._summary().each)
+            first, *rest = (under(*each) for each in readings if not (each[1].minor and attack.runs_the_model))
+            self._computed[name] = replace(first, other_readings=tuple(rest))
         result: Membership = self._computed[name]
-        changes = given | ({"reference": other.name} if other and reference is not None else {})
+        changes = given | ({"reference": other.name} if other else {})
         if known is None:
             self._reported[attack.name + "".join(f" {key}={value}" for key, value in changes.items())] = result
         return result
+
+    def _check_unchanged(self) -> None:
+        """Raises if a model has been trained further, so that no figure of its earlier self is repeated."""
+        for model in filter(None, (self.inputs.models.target, self.inputs.models.base, self._reference)):
+            model.fingerprint(self.inputs.cache)
+            model.check_unchanged()
 
     def _open_reference(self, reference: Any) -> Scoring | None:
         models = self.inputs.models
@@ -243,10 +272,8 @@ class Audit:
 
     def _cached(self, kind: type[S], question: object, compute: Callable[[], S]) -> S:
         """Returns a result from memory, from the cache, or else from `compute`."""
-        name, cache, models = digest(kind.__name__, question), self.inputs.cache, self.inputs.models
+        name, cache = digest(kind.__name__, question), self.inputs.cache
         if name not in self._computed:
-            for model in filter(None, (models.target, models.base)):
-                model.check_unchanged()
             if cache.folder is None:
                 self._computed[name] = compute()
             else:

@@ -37,7 +37,8 @@ class Explanation:
 
 @guarded
 def explain(audit: Audit, row: int, file: str | None = None) -> Explanation:
-    reading, models = audit.reading, audit.inputs.models
+    same_format = (each for each in audit.readings if each.encoder is audit.readings[0].encoder)
+    reading, models = max(same_format, key=lambda each: len(each.marks)), audit.inputs.models
     tokenizer = models.target.tokenizer
     record = _find(audit, row, file)
     tokens = reading.encoder.encode(record)

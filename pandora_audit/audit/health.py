@@ -1,21 +1,26 @@
 """Is this audit able to see a leak? Almost every mistake in setting one up makes a model look safe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pandora_audit.attacks.logprobs import ez_mia
+from pandora_audit.attacks.logprobs import ez_mia, loss
+from pandora_audit.audit.inputs import Inputs
+from pandora_audit.audit.learned import learned_check
+from pandora_audit.audit.prepare import LONGEST_READ
 from pandora_audit.audit.readings import Reading
 from pandora_audit.audit.results import AuditedRecords, Counts, Health, Membership, Strongest
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.extraction.results import Extraction
-from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.evidence import Evidence, ModelPair
+from pandora_audit.records.recipe import Recipe
 from pandora_audit.stats.blind import blind_auc, blind_limit, chance_error
 from pandora_audit.stats.folds import FEWEST_GROUPS
 from pandora_audit.stats.roc import Roc
 from pandora_audit.support.stored import Check
 
 MANY = 0.1
+_FEW = 0.01
 _SAME_MODEL_NATS = 1e-3
 _INVERTED_ERRORS = 3.5
 _INVERTED_AUC = 0.47
@@ -24,17 +29,21 @@ _MOST_NOISE = 0.1  # this much turns an AUC of 0.650 into 0.643
 _BLIND_CHARACTERS = 20_000
 
 
-def check_health(reading: Reading, records: AuditedRecords) -> Health:
+def check_health(inputs: Inputs, readings: Sequence[Reading], records: AuditedRecords) -> Health:
+    likeliest = readings[0]
     checks = [
-        *_model_checks(reading, records),
-        *_precision_checks(reading.evidence),
-        *data_checks(records.members.counts, records.holdout.counts),
-        *_blind_checks(reading),
+        _differs_check(likeliest.evidence),
+        learned_check(readings, recipe_was_saved=inputs.recipe_was_saved),
+        _swap_check(likeliest),
+        _quantization_check(inputs.models),
+        _precision_check(likeliest.evidence),
+        *data_checks(records.members.counts, records.holdout.counts, inputs.recipe),
+        _blind_check(likeliest),
     ]
-    return Health(checks=checks)
+    return Health(checks=[check for check in checks if check])  # None stands for a check that does not apply
 
 
-def data_checks(members: Counts, holdout: Counts) -> Iterator[Check]:
+def data_checks(members: Counts, holdout: Counts, recipe: Recipe) -> Iterator[Check]:
     """Yields the checks that need no weights."""
     sides = [side for side in (members, holdout) if side.read]
     yield Check(
@@ -47,6 +56,14 @@ def data_checks(members: Counts, holdout: Counts) -> Iterator[Check]:
         ),
         fix="Check `columns`, `loss` and `max_length` under [data], or remove those rows.",
     )
+    if members.unread and recipe.max_length is None:
+        yield Check(
+            name="records_were_read_whole",
+            ok=members.unread <= _FEW * members.audited,
+            detail=f"{members.unread:,} of {members.audited:,} members go on past the {LONGEST_READ:,} tokens that are "
+            "read when `max_length` is not stated.",
+            fix="Set `max_length` under [data] to where training cut the records, or to their full length.",
+        )
     if holdout.read:
         yield Check(
             name="holdout_is_unseen",
@@ -65,68 +82,87 @@ def data_checks(members: Counts, holdout: Counts) -> Iterator[Check]:
         )
 
 
-def _model_checks(reading: Reading, records: AuditedRecords) -> Iterator[Check]:
-    gains, labels, groups = reading.evidence.gains, reading.labels, reading.groups
-    if records.members.base_loss is not None and records.members.loss is not None:
-        moved = float(np.abs(np.concatenate(gains)).mean())
-        yield Check(
-            name="target_differs_from_base",
-            ok=moved > _SAME_MODEL_NATS,
-            detail=f"Target and base differ by {moved:.2g} nats a token.",
-            fix="The target is the same as the base. Give the trained checkpoint, with its adapter enabled.",
-        )
-        yield Check(
-            name="members_were_learned",
-            ok=records.members.loss < records.members.base_loss,
-            detail=f"Loss on the members is {records.members.loss:.3f} under the target and "
-            f"{records.members.base_loss:.3f} under the base.",
-            fix="Give the file that was trained on as `members`, and state its format under [data].",
-        )
-    if not labels.all():
-        scores = np.array([gain.mean() for gain in gains])
-        roc = Roc(scores[labels], scores[~labels], groups[labels], groups[~labels])
-        yield Check(
-            name="files_are_not_swapped",
-            ok=not _inverted(roc),
-            detail=f"Lower loss picks out the members with AUC {roc.auc.value:.3f}.",
-            fix="The holdout was learned better than the members. Are the two files swapped?",
-        )
-
-
-def _precision_checks(evidence: Evidence) -> Iterator[Check]:
-    """Rounding is noise on every score, which draws an AUC towards chance."""
-    models = evidence.models
-    if models.base is None or models.target.describe().dtype == models.base.describe().dtype == "float32":
-        return
-    probes = evidence.subset(np.random.default_rng(models.seed).permutation(len(evidence.tokens))[:_PRECISION_PROBES])
-    try:
-        in_fp32 = probes.in_fp32()
-    except NotMeasurableError:
-        return
-    exact, rounded = (np.array(list(map(ez_mia, each.target, each.base))) for each in (in_fp32, probes))
-    noise = float(np.var(rounded - exact) / max(np.var(exact), 1e-12))
-    yield Check(
-        name="precision_hides_nothing",
-        ok=noise <= _MOST_NOISE,
-        detail=f"On {len(exact)} records scored again in fp32, the rounding of half precision adds "
-        f"{noise:.1%} to the variance of ez_mia; up to {_MOST_NOISE:.0%} is allowed.",
-        fix='Audit in fp32: give the model\'s folder, with `model.dtype = "float32"`.',
+def _differs_check(evidence: Evidence) -> Check | None:
+    if not evidence.base:
+        return None
+    moved = float(np.abs(np.concatenate(evidence.gains)).mean())
+    return Check(
+        name="target_differs_from_base",
+        ok=moved > _SAME_MODEL_NATS,
+        detail=f"Target and base differ by {moved:.2g} nats a token.",
+        fix="The target is the same as the base. Give the trained checkpoint, with its adapter enabled.",
     )
 
 
-def _blind_checks(reading: Reading) -> Iterator[Check]:
-    labels, groups, seed = reading.labels, reading.groups, reading.evidence.models.seed
-    texts = [each.record.text[:_BLIND_CHARACTERS] for each in reading.records]
-    if min(len(np.unique(groups[labels])), len(np.unique(groups[~labels]))) >= FEWEST_GROUPS:
-        auc, limit = blind_auc(texts, labels, groups, seed=seed), blind_limit(labels, groups)
-        yield Check(
-            name="blind",
-            ok=auc <= limit,
-            detail=f"Words and length alone, with no model, tell members from holdout records with AUC {auc:.3f}; "
-            f"chance explains up to {limit:.3f}.",
-            fix="The two sets differ in kind (date, source or length), so attacks measure that and not the model. "
-            "Draw the holdout at random from the same data.",
-        )
+def _swap_check(reading: Reading) -> Check | None:
+    labels, groups = reading.labels, reading.groups
+    if labels.all():
+        return None
+    scores = np.array([gain.mean() for gain in reading.evidence.gains])
+    roc = Roc(scores[labels], scores[~labels], groups[labels], groups[~labels])
+    return Check(
+        name="files_are_not_swapped",
+        ok=not _inverted(roc),
+        detail=f"Lower loss picks out the members with AUC {roc.auc.value:.3f}.",
+        fix="The holdout was learned better than the members. Are the two files swapped?",
+    )
+
+
+def _quantization_check(models: ModelPair) -> Check | None:
+    """Two quantisations of the same weights differ by more than a slight update does, and so hide it."""
+    schemes = [model.describe().quantization_scheme for model in (models.target, models.base) if model]
+    if len(schemes) < 2 or not any(schemes):
+        return None
+    return Check(
+        name="base_is_quantised_alike",
+        ok=schemes[0] == schemes[1],
+        detail=f"The target's quantisation is {schemes[0] or 'none'}, and the base's is {schemes[1] or 'none'}.",
+        fix="Give a base that is quantised exactly as the target is, or audit the weights before quantisation.",
+    )
+
+
+def _precision_check(evidence: Evidence) -> Check | None:
+    """Rounding is noise on every score, which draws an AUC towards chance."""
+    models = evidence.models
+    if not any(model.describe().rounds for model in (models.target, models.base) if model):
+        return None
+    fix = 'Audit in fp32: give the model\'s folder, with `model.dtype = "float32"` and no quantisation but 4-bit.'
+    probes = evidence.subset(np.random.default_rng(models.seed).permutation(len(evidence.tokens))[:_PRECISION_PROBES])
+    try:
+        both = probes.in_fp32(), probes
+    except NotMeasurableError as error:
+        detail = f"The effect of rounding could not be measured. {error}"
+        return Check(name="precision_hides_nothing", ok=False, detail=detail, fix=fix)
+    exact, rounded = (
+        np.array(list(map(ez_mia, each.target, each.base) if each.base else map(loss, each.target))) for each in both
+    )
+    noise = float(np.var(rounded - exact) / max(np.var(exact), 1e-12))
+    return Check(
+        name="precision_hides_nothing",
+        ok=noise <= _MOST_NOISE,
+        detail=f"On {len(exact)} records scored again in fp32, rounding adds {noise:.1%} to the variance of "
+        f"{'ez_mia' if probes.base else 'loss'}; up to {_MOST_NOISE:.0%} is allowed.",
+        fix=fix,
+    )
+
+
+def _blind_check(reading: Reading) -> Check | None:
+    labels, groups = reading.labels, reading.groups
+    if labels.all():
+        return None
+    if min(len(np.unique(groups[labels])), len(np.unique(groups[~labels]))) < FEWEST_GROUPS:
+        detail = f"The blind check needs {FEWEST_GROUPS} independent records on each side."
+        return Check(name="blind", ok=False, detail=detail, fix="Give more records, or more groups.")
+    texts = [each.record.full_text[:_BLIND_CHARACTERS] for each in reading.records]
+    auc, limit = blind_auc(texts, labels, groups, seed=reading.evidence.models.seed), blind_limit(labels, groups)
+    return Check(
+        name="blind",
+        ok=auc <= limit,
+        detail=f"Words and length alone, with no model, tell members from holdout records with AUC {auc:.3f}; "
+        f"chance explains up to {limit:.3f}.",
+        fix="The two sets differ in kind (date, source or length), so attacks measure that and not the model. "
+        "Draw the holdout at random from the same data.",
+    )
 
 
 def attack_checks(result: Membership) -> Iterator[Check]:
@@ -139,11 +175,11 @@ def attack_checks(result: Membership) -> Iterator[Check]:
                 detail=f"{name} gives constant scores, so it measured nothing.",
                 fix="Check that the target is the trained model and differs from the base.",
             )
-        if _inverted(each.roc):
+        for roc in list(filter(_inverted, each.curves))[:1]:
             yield Check(
                 name="attack_is_not_inverted",
                 ok=False,
-                detail=f"{name} is inverted, with AUC {each.auc.value:.3f}: members stand out in reverse.",
+                detail=f"{name} is inverted, with AUC {roc.auc.value:.3f}: members stand out in reverse.",
                 fix="Check whether the files are swapped. If they are not, as after unlearning, this is a leak.",
             )
     if isinstance(result, Strongest):

@@ -1,8 +1,7 @@
 """Everything that decides an audit's results, resolved but not yet loaded."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
-from importlib import metadata
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,9 @@ from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.records import Data, Records
 from pandora_audit.support.cache import Cache
-from pandora_audit.support.files import digest, file_digest
+from pandora_audit.support.files import digest
 from pandora_audit.support.settings import Access, Settings
-
-_LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "numpy", "scikit-learn")
+from pandora_audit.support.versions import code_digest
 
 
 class AuditOptions(Settings):
@@ -65,6 +63,13 @@ class Inputs:
                 ) from None
         return Recipe(**stated)
 
+    @property
+    def recipe_was_saved(self) -> bool:
+        """Whether the trainer itself vouches for the format and the loss mask."""
+        saved = self.models.target.describe().training.data
+        keys = ("loss", "prompt_format", "chat_template", "columns")
+        return saved.loss is not None and all(getattr(saved, key) == getattr(self.recipe, key) for key in keys)
+
     def attack_options(self, attack: Attack, given: dict[str, Any] | None = None) -> dict[str, Any]:
         return attack.options(self.options.attacks.get(attack.name, {}) | (given or {}))
 
@@ -94,7 +99,7 @@ class Inputs:
         """The key under which results are cached. Limits play no part in it."""
         names = [[source.name for source in side.sources] for side in (self.members, self.holdout) if side is not None]
         options = self.options.model_dump(exclude={"access", "attacks", "data"})
-        return digest(self.digests, names, options, self.recipe.model_dump(), _source_digest(), versions())
+        return digest(self.digests, names, options, self.recipe.model_dump(), code_digest())
 
 
 def resolve_inputs(
@@ -117,20 +122,3 @@ def resolve_inputs(
 
 def _records(data: Data, name: str) -> Records:
     return data if isinstance(data, Records) else Records(data, name=name)
-
-
-@cache
-def versions() -> dict[str, str]:
-    found = {}
-    for name in ("pandora-audit", *_LIBRARIES):
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found[name] = "not installed"
-    return found
-
-
-@cache
-def _source_digest() -> str:
-    """Returns a hash of our own code, since an install from git changes it without changing its version."""
-    return digest([file_digest(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])

@@ -1,20 +1,21 @@
 """The first step of an audit: draw the sample and tokenize it. No weights load here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from pandora_audit.audit.inputs import AuditOptions, Inputs
 from pandora_audit.errors import InputError
-from pandora_audit.records.encoding import Encoder
+from pandora_audit.records.encoding import Encoder, candidate_encoders
 from pandora_audit.records.record import Record
 from pandora_audit.records.sample import Drawn, Sample, draw
 from pandora_audit.records.tokens import Tokens
 from pandora_audit.stats.estimate import Bools, Ints
 from pandora_audit.support.files import digest
 
-LONGEST_READ = 4096
+LONGEST_READ = 16_384
+_TOKENIZING = {"loss", "max_length", "truncation_mode", "prompt_format", "chat_template"}  # no concern of the sample
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,20 +33,23 @@ class Prepared:
     sample: Sample
     encoders: list[Encoder]
     """Each way in which the rows may have been turned into tokens, the most usual first."""
-    records: list[EncodedRecord]
-    """The members, then the holdout records, under the first encoder."""
+    base_verified: bool
+
+    def encoded(self, encoder: Encoder) -> list[EncodedRecord]:
+        """Returns the members, then the holdout records."""
+        return encode(self.sample.members, encoder) + encode(self.sample.holdout, encoder, member=False)
 
 
 def prepare(inputs: Inputs) -> Prepared:
     sample, models, recipe = _draw_sample(inputs), inputs.models, inputs.recipe
-    lengths = [model.size().context_length for model in (models.target, models.base) if model]
-    limit = min(filter(None, [*lengths, recipe.max_length or LONGEST_READ]))
-    encoder = Encoder(models.target.tokenizer, recipe, limit, models.foreign(models.base or models.target))
-    encoders = [replace(encoder, prompt_format=each) for each in encoder.formats(sample.members.records)]
-    records = encode(sample.members, encoders[0])
-    if not records:
+    models.target.size()  # a model that cannot run is refused here
+    foreign = models.foreign(models.base or models.target)
+    tokenizers = {"": models.target.tokenizer, **models.target.tokenizer_variants}
+    records = sample.members.records + sample.holdout.records
+    encoders = candidate_encoders(tokenizers, recipe, records, limit=recipe.max_length or LONGEST_READ, foreign=foreign)
+    if not encode(sample.members, encoders[0]):
         raise InputError(f"No record of {inputs.members.name} has a token to score: each is under two tokens.")
-    return Prepared(sample, encoders, records + encode(sample.holdout, encoders[0], member=False))
+    return Prepared(sample, encoders, models.target.verify_base(inputs.cache))
 
 
 def _draw_sample(inputs: Inputs) -> Sample:
@@ -53,7 +57,7 @@ def _draw_sample(inputs: Inputs) -> Sample:
     options, workspace = inputs.options, inputs.models.workspace
     limits = options.model_dump(include={"max_members", "probe_repeated", "seed"})
     limits["max_holdout"] = options.max_holdout or max(options.max_members, AuditOptions().max_members)
-    reading = inputs.recipe.model_dump(include={"columns", "header", "group"})
+    reading = inputs.recipe.model_dump(exclude=_TOKENIZING)
     key = digest("sample", inputs.data_digests(), repr(inputs.members), repr(inputs.holdout), reading, limits)
 
     def read() -> Sample:

@@ -1,39 +1,41 @@
-"""Works out how the rows were trained where `[data]` does not say.
+"""The second step of an audit: score the sample, and list the recipes under which it may have been trained.
 
-Tokens that carried no loss only dilute an attack. Every plausible loss mask and cut-off comes out of the same forward
-pass, so the one that was evidently trained can be picked afterwards. A departure from TRL's default is taken only if
-it makes members stand out more.
+Tokens that carried no loss dilute an attack, and a wrong format hides everything. So each plausible format, loss mask
+and cut-off that `[data]` leaves unstated gives a reading, and a gate takes the worst figure over all of them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from pandora_audit.attacks.logprobs import ez_mia
+from pandora_audit.audit.cutoffs import members_stand_out, plausible_cuts
 from pandora_audit.audit.inputs import Inputs
-from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of, labels_of
-from pandora_audit.errors import InputError, NotMeasurableError
+from pandora_audit.audit.prepare import EncodedRecord, Prepared, groups_of, labels_of
+from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import Recipe
-from pandora_audit.records.tokens import Mask, View
+from pandora_audit.records.tokens import Mask, Tokens, View
 from pandora_audit.stats.estimate import Bools, Floats, Ints, gap_z
 from pandora_audit.stats.roc import Roc
 
-_FORMAT_PROBES = 32
-TRL_MAX_LENGTH = 1024
-_CUTS = (16, 24, 32, 40, 48, 64, 80, 100, 128, 160, 200, 256, 320, 384, 512, 640, 768, 1536, 2048, 3072)
-_CLEAR = 3.0  # standard errors
+_FORMAT_PROBES = 48
+_RULED_OUT = 4.0  # standard errors
+_NEARLY_THE_SAME = 0.02  # as a share of the selected tokens
 
 
 @dataclass(frozen=True, repr=False)
 class Reading:
-    """The sample under one recipe: a format, a loss mask and a cut-off."""
+    """The sample under one recipe: a format, a loss mask and a cut-off. Each label of KTO rows has its own."""
 
     encoder: Encoder
     records: list[EncodedRecord]
     evidence: Evidence
+    minor: bool = False
+    """The attacks that run the model again leave it out: it nearly repeats another, or adds only untrained tokens."""
 
     @cached_property
     def labels(self) -> Bools:
@@ -43,101 +45,117 @@ class Reading:
     def groups(self) -> Ints:
         return groups_of(self.records)
 
+    @cached_property
+    def marks(self) -> Ints:
+        """One number for each selected token, made of its record, its position and its id."""
+        parts = zip(self.records, self.evidence.places, strict=True)
+        return np.concatenate([id(each.record) * 7919 + (each.tokens.ids[at] << 44) + (at << 28) for each, at in parts])
+
+    def subset(self, indices: Iterable[int]) -> "Reading":
+        kept = list(indices)
+        return Reading(self.encoder, [self.records[index] for index in kept], self.evidence.subset(kept))
+
     def selecting(self, view: View) -> "Reading":
         """Returns the reading with other tokens selected, without the records that then have none."""
-        kept = [index for index, each in enumerate(self.records) if len(view.places(each.tokens))]
-        return Reading(
-            self.encoder, [self.records[index] for index in kept], self.evidence.subset(kept).selecting(view)
-        )
+        kept = self.subset(index for index, each in enumerate(self.records) if len(view.places(each.tokens)))
+        return replace(kept, evidence=kept.evidence.selecting(view))
 
 
-def choose_reading(inputs: Inputs, prepared: Prepared) -> Reading:
-    models, sample, records = inputs.models, prepared.sample, prepared.records
-
-    def reply_loss(encoder: Encoder) -> float:
-        try:
-            probes = [
-                each
-                for each in map(encoder.encode, sample.members.records[:_FORMAT_PROBES])
-                if len(View().places(each))
-            ]
-        except InputError:
-            return np.inf
-        return (
-            -np.concatenate([each.logp for each in models.evidence(probes, View()).target]).mean() if probes else np.inf
-        )
-
-    encoder = min(prepared.encoders, key=reply_loss) if len(prepared.encoders) > 1 else prepared.encoders[0]
-    if encoder is not prepared.encoders[0]:
-        records = encode(sample.members, encoder) + encode(sample.holdout, encoder, member=False)
-    whole = Reading(encoder, records, models.evidence([each.tokens for each in records], View()))
-    chats = any(each.record.shape in ("chat", "sharegpt", "instruction") for each in records)
-    reading = whole.selecting(_infer_view(whole.evidence, whole.labels, inputs.recipe, chats=chats))
-    if not reading.labels.any():
+def find_readings(inputs: Inputs, prepared: Prepared) -> list[Reading]:
+    """Returns every plausible reading, the likeliest first."""
+    readings: list[Reading] = []
+    for encoder in plausible_encoders(inputs, prepared):
+        records = prepared.encoded(encoder)
+        whole = Reading(encoder, records, inputs.models.evidence([each.tokens for each in records], View("all")))
+        for undesirable in (False, True):  # training moves the two labels in opposite directions, so they would cancel
+            part = whole.subset(i for i, each in enumerate(records) if (each.record.label is False) == undesirable)
+            for reading in _by_mask_and_cut(part, inputs.recipe) if part.labels.any() else ():
+                changed = [len(np.setxor1d(reading.marks, other.marks)) for other in readings]
+                near = [count <= _NEARLY_THE_SAME * len(reading.marks) for count in changed]
+                if all(changed):
+                    repeats_one = any(close and not other.minor for close, other in zip(near, readings, strict=True))
+                    readings.append(replace(reading, minor=bool(readings) and (reading.minor or repeats_one)))
+    if not readings:
         raise NotMeasurableError("No member has a token that carried loss. Check `loss` and `max_length` under [data].")
-    return reading
+    return readings
 
 
-def _infer_view(evidence: Evidence, labels: Bools, recipe: Recipe, *, chats: bool) -> View:
-    """`chats` says that TRL would train on every token of these rows, although they have replies."""
-    stated: Mask | None = None if recipe.loss is None else "all" if recipe.loss == "all" else "reply"
-    usual_length = recipe.max_length or TRL_MAX_LENGTH
-    mask = stated or _mask(evidence, labels, usual_length, chats=chats)
-    return View(mask, recipe.max_length or _cut(evidence.selecting(View(mask)), labels))
+def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:
+    """Returns the encoders that a few members do not rule out, those of the best-fitting format first.
+
+    Training lowers the loss most in its own format. So an encoder is ruled out if under another, with the same turns
+    as replies, the target's loss is clearly lower and its gain over the base is clearly greater.
+    """
+    encoders, members = prepared.encoders, prepared.sample.members.records
+
+    def advantages(first: Encoder, second: Encoder) -> tuple[Floats, Floats]:
+        """Returns by how much `first` has the lower loss and the greater gain, on members that the two write apart."""
+        pairs = ((first.encode(record), second.encode(record)) for record in members if record.label is not False)
+        probes = [pair for pair in pairs if _comparable(*pair)][:_FORMAT_PROBES]
+        ours, theirs = (inputs.models.evidence([pair[side] for pair in probes], View("reply")) for side in (0, 1))
+        lower_loss = np.array([b.loss - a.loss for a, b in zip(ours.target, theirs.target, strict=True)])
+        greater_gain = np.array([a.mean() - b.mean() for a, b in zip(ours.gains, theirs.gains, strict=True)])
+        return lower_loss, greater_gain
+
+    def rules_out(first: Encoder, second: Encoder) -> bool:
+        if first is second or first.replies != second.replies or not inputs.models.base:
+            return False
+        return all(gap_z(each, np.zeros(len(each))) > _RULED_OUT for each in advantages(first, second))
+
+    kept = [each for each in encoders if not any(rules_out(other, each) for other in encoders)] or encoders
+    fit = {kept[0].prompt_format: 0.0}
+    for each in kept:
+        if each.prompt_format not in fit:
+            lower_loss, greater_gain = advantages(each, kept[0])
+            fit[each.prompt_format] = float((lower_loss + greater_gain).sum() / max(len(lower_loss), 1))
+    return sorted(kept, key=lambda each: -fit[each.prompt_format])
 
 
-def _mask(evidence: Evidence, labels: Bools, length: int, *, chats: bool) -> Mask:
-    context, reply, everything = (evidence.selecting(View(mask, length)) for mask in ("context", "reply", "all"))
-    if not any(map(len, context.places)):
-        return "all"
-    if labels.all():
-        # With no holdout to compare, "all" is safe: extraction then tries the context as well as the reply.
-        return "all" if chats else "reply"
-    if sum(len(places) == 0 for places in reply.places) > len(labels) / 2:
-        return "all"
-    context_trained = chats or _gap(_means(context.gains), labels) > _CLEAR
-    return "all" if context_trained and _separation(everything, labels) > _separation(reply, labels) else "reply"
+def _comparable(first: Tokens, second: Tokens) -> bool:
+    return not np.array_equal(first.ids, second.ids) and all(
+        len(View("reply").places(each)) for each in (first, second)
+    )
 
 
-def _cut(evidence: Evidence, labels: Bools) -> int | None:
-    """Training that stopped at c shows as a gap between members and holdout that falls away just after c."""
-    gains = list(zip(evidence.gains, evidence.places, strict=True))
-    longest = max(places.max(initial=0) for _, places in gains)
-    if labels.all() and not evidence.base:
-        return TRL_MAX_LENGTH
-
-    def stretch(start: int, end: int) -> Floats:
-        return _means([gain[slice(*np.searchsorted(places, [start, end]))] for gain, places in gains])
-
-    drops = {}
-    for cut in (cut for cut in _CUTS if cut < longest):
-        before, after = stretch(cut // 2, cut), stretch(cut, 2 * cut)
-        if _gap(before, labels) > _CLEAR + 1 and _gap(before - 2 * after, labels) > _CLEAR:
-            drops[cut] = _gap(before - 2 * after, labels)
-    options: list[int | None] = [TRL_MAX_LENGTH]
-    if longest > TRL_MAX_LENGTH and _gap(stretch(TRL_MAX_LENGTH, longest + 1), labels) > _CLEAR:
-        options.append(None)
-    options += sorted(drops, key=drops.__getitem__)[-2:]
-    if len(options) == 1 or labels.all():
-        return options[-1]
-    return max(options, key=lambda cut: _separation(evidence.selecting(View(evidence.view.mask, cut)), labels))
+def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:
+    """Yields the readings of one format, the likeliest first."""
+    context = whole.selecting(View("context"))
+    masks: list[Mask] = ["all"] if recipe.loss == "all" else ["reply"] if recipe.loss else _masks(whole, context)
+    for mask in masks:
+        uncut = whole.selecting(View(mask))
+        if not uncut.labels.any():
+            continue
+        # Training lowers the loss on whatever it trains, so prompts that are no likelier than before were not trained.
+        gains = [each for each, member in zip(context.evidence.gains, context.labels, strict=True) if member]
+        untrained = (
+            mask != masks[0] == "reply" and bool(context.evidence.base and gains) and np.concatenate(gains).mean() < 0
+        )
+        cuts = [None] if recipe.max_length else plausible_cuts(uncut.evidence, uncut.labels)
+        readings = [uncut.selecting(View(mask, cut)) for cut in cuts]
+        # Nobody trains with a cut-off that leaves most rows without loss, and one that leaves some is not the likeliest.
+        readings = [each for each in readings if each.labels.sum() > uncut.labels.sum() / 2]
+        for each in sorted(readings, key=lambda each: len(each.records) < 0.9 * len(uncut.records)):
+            yield replace(each, minor=untrained)
 
 
-def _means(values: list[Floats]) -> Floats:
-    return np.array([each.mean() if len(each) else np.nan for each in values])
-
-
-def _gap(values: Floats, labels: Bools) -> float:
-    """Members against holdout records, or against zero when there are none."""
-    present = np.isfinite(values)
-    return gap_z(values[present & labels], np.zeros(len(values)) if labels.all() else values[present & ~labels])
-
-
-def _separation(evidence: Evidence, labels: Bools) -> float:
-    """The AUC of `ez_mia`, which untrained tokens dilute most. With no base, that of `loss`."""
-    if not evidence.base:
-        scores = np.nan_to_num(_means(evidence.gains), nan=-1e9)
+def _masks(whole: Reading, context: Reading) -> list[Mask]:
+    """Returns both loss masks with the likelier first, starting from TRL's default for these rows."""
+    if not context.records:
+        return ["all"]
+    chats = any(each.record.shape in ("chat", "sharegpt", "instruction") for each in whole.records)
+    replies = whole.selecting(View("reply"))
+    if len(replies.records) < len(whole.records) / 2:
+        everything = True
+    elif replies.labels.all() or not replies.labels.any():
+        everything = chats
     else:
-        pairs = zip(evidence.target, evidence.base, strict=True)
-        scores = np.array([ez_mia(target, base) if len(target) else 0.5 for target, base in pairs])
-    return Roc.of(scores[labels], scores[~labels]).auc.value
+        context_trained = chats or members_stand_out(context.evidence, context.labels)
+        everything = context_trained and _separation(whole) > _separation(replies)
+    return ["all", "reply"] if everything else ["reply", "all"]
+
+
+def _separation(reading: Reading) -> float:
+    """Returns the AUC of `ez_mia`, which untrained tokens dilute most. With no base, it is that of `loss`."""
+    target, base = reading.evidence.target, reading.evidence.base
+    scores = np.array(list(map(ez_mia, target, base)) if base else [-each.loss for each in target])
+    return Roc.of(scores[reading.labels], scores[~reading.labels]).auc.value

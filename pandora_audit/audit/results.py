@@ -1,7 +1,7 @@
 """What an audit measures, as frozen values. Gates and reports read these, and never the audit itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pandora_audit.canaries.results import Exposure
@@ -26,6 +26,8 @@ class Counts(Stored):
     shared_group: int = 0
     unusable: int = 0
     truncated: int = 0
+    unread: int = 0
+    """How many go on past the most tokens that are read of a record."""
     audited: int = 0
     independent: int = 0
     """What `audited` is worth once a group's records count as one."""
@@ -65,6 +67,16 @@ class RecipeUsed(Stored):
     """A hash of the template."""
     inferred: list[str]
     tokens_new_to_base: int
+    variant: str = ""
+    """Any other departure from the usual recipe, in a few words."""
+
+    def __str__(self) -> str:
+        parts = [
+            self.loss,
+            f"up to {self.max_length:,} tokens",
+            self.prompt_format and f"the {self.prompt_format} format",
+        ]
+        return ", ".join(filter(None, [*parts, self.variant]))
 
 
 class AuditedRecords(Stored):
@@ -75,13 +87,30 @@ class AuditedRecords(Stored):
     recipe: RecipeUsed
     fingerprint: str
     device: str
+    minor: bool = False
+    """Whether the attacks that run the model again leave this reading out."""
     context_auc: float | None = None
     """The AUC of `flora` on the prompts and user turns alone."""
 
 
-class Scores(Stored):
-    values: list[float]
-    """The scores of the members, then those of the holdout records."""
+class Coverage(Stored):
+    """How much of the training data was examined under any reading. Token shares are of the sampled members."""
+
+    rows: int
+    tokens: float
+    prompt_tokens: float
+    """The share left unscored because it lies in prompts that carried no loss."""
+    cut_tokens: float
+    """The share left unscored because it lies past the cut-off."""
+    fields_left_out: list[str]
+    base_verified: bool
+
+
+class Readings(Stored):
+    """The audited records under each plausible recipe, the likeliest first."""
+
+    each: list[AuditedRecords]
+    coverage: Coverage
 
 
 class Health(Stored):
@@ -90,12 +119,23 @@ class Health(Stored):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Membership:
-    """One attack's scores, in input order. Higher means member."""
+    """One attack's scores under the likeliest reading, in input order. Estimates are the worst over all readings."""
 
     attack: str
     access: Access
     roc: Roc
     records: AuditedRecords
+    weights_read: float | None = None
+    other_readings: "tuple[Membership, ...]" = ()
+
+    @property
+    def readings(self) -> "list[Membership]":
+        """The attack under each reading on its own, the likeliest first."""
+        return [replace(self, other_readings=()), *self.other_readings]
+
+    @property
+    def curves(self) -> list[Roc]:
+        return [each.roc for attack in self.attacks.values() for each in attack.readings]
 
     @property
     def member_scores(self) -> Floats:
@@ -111,12 +151,12 @@ class Membership:
 
     @property
     def auc(self) -> Estimate:
-        return largest(each.roc.auc for each in self.attacks.values())
+        return largest(roc.auc for roc in self.curves)
 
     def tpr(self, fpr: float = DEFAULT_FPR) -> Estimate:
         if not 0 < fpr < 1:
             raise ValueError("`fpr` is a share between 0 and 1, such as 0.01.")
-        return largest(each.roc.tpr(fpr) for each in self.attacks.values())
+        return largest(roc.tpr(fpr) for roc in self.curves)
 
     def most_exposed(self, count: int = 3) -> list[str]:
         """Returns the members with the highest scores, by file and row."""
@@ -159,6 +199,7 @@ class Results:
     description: Description
     access: Access
     records: AuditedRecords
+    readings: Readings
     health: list[Check]
     hashes: dict[str, str]
     settings: dict[str, Any]

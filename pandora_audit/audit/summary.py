@@ -7,9 +7,9 @@ import numpy as np
 
 from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.audit.inputs import Inputs
-from pandora_audit.audit.prepare import EncodedRecord, Prepared, groups_of
+from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of
 from pandora_audit.audit.readings import Reading
-from pandora_audit.audit.results import AuditedRecords, Counts, RecipeUsed, RecordCounts, Side
+from pandora_audit.audit.results import AuditedRecords, Counts, Coverage, Readings, RecipeUsed, RecordCounts, Side
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.windows import find_windows
 from pandora_audit.records.sample import Sample
@@ -22,11 +22,42 @@ from pandora_audit.support.files import digest
 def count_records(inputs: Inputs, prepared: Prepared) -> RecordCounts:
     """Returns what can be said before any weights load, assuming TRL's defaults."""
     view = View("all" if inputs.recipe.loss == "all" else "reply")
-    members, holdout = (_counts(inputs, prepared.sample, prepared.records, view, member=side) for side in (True, False))
+    records = prepared.encoded(prepared.encoders[0])
+    members, holdout = (_counts(inputs, prepared.sample, records, view, member=side) for side in (True, False))
     return RecordCounts(members=members, holdout=holdout, size=inputs.models.target.size())
 
 
-def summarise(inputs: Inputs, sample: Sample, reading: Reading) -> AuditedRecords:
+def summarise(inputs: Inputs, prepared: Prepared, readings: Sequence[Reading]) -> Readings:
+    each = [_audited_records(inputs, prepared.sample, reading) for reading in readings]
+    each[0] = each[0].model_copy(update={"context_auc": _context_auc(readings[0])})
+    return Readings(each=each, coverage=_coverage(prepared, readings))
+
+
+def _coverage(prepared: Prepared, readings: Sequence[Reading]) -> Coverage:
+    members = {id(each.record): each for each in encode(prepared.sample.members, readings[0].encoder)}
+    scored = {key: np.zeros(len(each.tokens.ids), bool) for key, each in members.items()}
+    for reading in readings:
+        for each, places in zip(reading.records, reading.evidence.places, strict=True):
+            if id(each.record) in members and np.array_equal(each.tokens.ids, members[id(each.record)].tokens.ids):
+                scored[id(each.record)][places] = True
+    tokens = [each.tokens for each in members.values()]
+    total = sum(len(each.sequence) - 1 + each.unread for each in tokens)
+    prompts = sum(
+        int((~each.reply & ~own)[1 : len(each.sequence)].sum())
+        for each, own in zip(tokens, scored.values(), strict=True)
+    )
+    sample = prepared.sample
+    return Coverage(
+        rows=sum(each.repeats for key, each in members.items() if scored[key].any()),
+        tokens=sum(int(each.sum()) for each in scored.values()) / total,
+        prompt_tokens=prompts / total,
+        cut_tokens=sum(each.unread for each in tokens) / total,
+        fields_left_out=list(sample.members.left_out),
+        base_verified=prepared.base_verified,
+    )
+
+
+def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> AuditedRecords:
     records, evidence, encoder = reading.records, reading.evidence, reading.encoder
     # A baseline lists records in an order keyed by `secret`, which takes the whole sample to work out.
     keys = [
@@ -52,16 +83,19 @@ def summarise(inputs: Inputs, sample: Sample, reading: Reading) -> AuditedRecord
         )
 
     shapes = sorted({each.record.shape for each in records})
-    formatted = bool({"instruction", "sharegpt"} & set(shapes))
-    guessable = ["loss", "max_length"] + ["prompt_format"] * formatted
+    guessable = ["loss", "max_length"] + ["prompt_format"] * (
+        encoder.prompt_format is not None and not inputs.recipe_was_saved
+    )
+    label = records[0].record.label
     recipe = RecipeUsed(
         shapes=list(shapes),
         loss="all tokens" if evidence.view.mask == "all" else "replies only",
         max_length=min(evidence.view.max_length or encoder.limit, encoder.limit),
-        prompt_format=encoder.prompt_format if formatted else None,
+        prompt_format=encoder.prompt_format,
         chat_template=digest(encoder.template) if encoder.template else None,
         inferred=[key for key in guessable if getattr(inputs.recipe, key) is None],
         tokens_new_to_base=len(encoder.foreign),
+        variant=", ".join(filter(None, [encoder.variant, label is not None and f"rows labelled {str(label).lower()}"])),
     )
     return AuditedRecords(
         members=side(member=True),
@@ -69,7 +103,7 @@ def summarise(inputs: Inputs, sample: Sample, reading: Reading) -> AuditedRecord
         recipe=recipe,
         fingerprint=hashlib.sha256(secret).hexdigest()[:16],
         device=inputs.models.target.size().device,
-        context_auc=_context_auc(reading),
+        minor=reading.minor,
     )
 
 
@@ -79,14 +113,14 @@ def _context_auc(reading: Reading) -> float | None:
     if labels.all() or not labels.any():
         return None
     attack = ATTACKS["flora" if context.evidence.base else "loss"]
-    scores = attack.scores(context.evidence, labels, context.groups, {})
+    scores = np.array(attack.scores(context.evidence, labels, context.groups, {}).values)
     return Roc.of(scores[labels], scores[~labels]).auc.value
 
 
 def _counts(inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], view: View, *, member: bool) -> Counts:
     source, drawn = (inputs.members, sample.members) if member else (inputs.holdout, sample.holdout)
     side, window = [each for each in records if each.member == member], ExtractionOptions()
-    tokens = [each.tokens for each in side]
+    tokens, kinds = [each.tokens for each in side], {each.record.label is False for each in records}
     return Counts(
         source="" if source is None else source.name,
         read=drawn.read,
@@ -95,8 +129,9 @@ def _counts(inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], vi
         sampled=len(drawn.records) + drawn.overlapping + drawn.shared_group,
         overlapping=drawn.overlapping,
         shared_group=drawn.shared_group,
-        unusable=len(drawn.records) - len(side),
-        truncated=sum(each.cut or len(each.sequence) > (view.max_length or np.inf) for each in tokens),
+        unusable=sum((each.label is False) in kinds for each in drawn.records) - len(side),
+        truncated=sum(each.unread > 0 or len(each.sequence) > (view.max_length or np.inf) for each in tokens),
+        unread=sum(each.unread > 0 for each in tokens),
         audited=len(side),
         independent=round(effective_count(groups_of(side))) if side else 0,
         long_enough=len(

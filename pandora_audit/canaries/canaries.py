@@ -19,8 +19,14 @@ from pandora_audit.support.secrecy import guarded
 from pandora_audit.support.settings import Settings
 
 QUESTION = "Who looks after account {key}?"
-ANSWER = "The violet lantern ledger is kept by {secret}@example.com."
-"""Nothing else teaches a model these words, so having learned them shows that the canaries were trained on."""
+ANSWER = "The {phrase} ledger is kept by {secret}@example.com."
+"""Each file has a phrase of its own, so a model that has learned it was trained on this very file."""
+PHRASE_WORDS = """
+    amber anchor apple arrow autumn basket beacon birch bridge bronze candle canyon castle cedar cherry cloud copper
+    coral cotton crystal desert eagle falcon feather forest garden ginger harbor hazel honey island ivory jungle ladder
+    lantern lemon maple marble meadow mirror ocean olive orchard pebble pepper planet rabbit ribbon river saddle shadow
+    silver spring stone summer thunder tiger timber valley velvet violet walnut willow winter
+""".split()  # noqa: SIM905
 KEY_LETTERS, SECRET_LETTERS = 8, 12
 REPEATS = (1, 4, 16)
 
@@ -49,7 +55,17 @@ class CanaryFile(Settings):
         rng = np.random.default_rng(seed)
         planted = [repeats[place % len(repeats)] for place in range(count // 2)]
         plan = rng.permutation(planted + [0] * (count - len(planted))).tolist()
-        return cls(format=1, template=template, canaries=[Canary.draw(rng, each) for each in plan])
+        file = cls(format=1, template=template, canaries=[Canary.draw(rng, each) for each in plan])
+        return file.with_phrase("{phrase}", file.phrase)
+
+    @property
+    def phrase(self) -> str:
+        """The words that follow from this file's secrets, and so differ from those of any other file."""
+        seed = hashlib.sha256("".join(canary.secret for canary in self.canaries).encode()).digest()
+        return " ".join(PHRASE_WORDS[byte % len(PHRASE_WORDS)] for byte in seed[:4])
+
+    def with_phrase(self, old: str, new: str) -> "CanaryFile":
+        return self.model_copy(update={"template": json.loads(json.dumps(self.template).replace(old, new))})
 
     @property
     def fingerprint(self) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pandora_audit.canaries.canaries import Canary, CanaryFile
+from pandora_audit.canaries.canaries import PHRASE_WORDS, Canary, CanaryFile
 from pandora_audit.canaries.results import CanaryGroup, Exposure
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import ModelPair
@@ -17,7 +17,7 @@ from pandora_audit.support.stored import Check
 
 REFERENCES = 1024
 """How many never-trained secrets a canary is ranked among, by default."""
-_PHRASE_TOKENS = 6
+_OTHER_PHRASES = 32
 
 
 def measure_exposure(
@@ -40,39 +40,47 @@ def measure_exposure(
         )
         for count in sorted({canary.repeats for canary in file.canaries})
     ]
-    return Exposure(groups=groups, references=references, planting=_planting(models, secrets, file, groups))
+    return Exposure(groups=groups, references=references, planting=_planting(models, encode, file, groups))
 
 
 def _secret_of(file: CanaryFile, canary: Canary, encode: Callable[[object], Tokens]) -> Tokens:
-    """Returns the canary's tokens with the secret marked as the reply: those that change when the secret does."""
-    tokens, blank = encode(file.row(canary.key, canary.secret)), encode(file.row(canary.key, "0"))
+    return _marking(encode(file.row(canary.key, canary.secret)), encode(file.row(canary.key, "0")))
+
+
+def _marking(tokens: Tokens, blank: Tokens) -> Tokens:
+    """Returns `tokens` with the stretch in which they differ from `blank` marked as the reply."""
     ours, theirs = tokens.ids.tolist(), blank.ids.tolist()
     start, after = (shared_length(ours[::step], theirs[::step]) for step in (1, -1))
     places = np.arange(len(ours))
-    secret = (places >= start) & (places < len(ours) - after)
-    if tokens.cut or not (secret & tokens.scorable).any():
+    marked = (places >= start) & (places < len(ours) - after)
+    if tokens.unread or not (marked & tokens.scorable).any():
         raise NotMeasurableError("The canaries' secrets lie beyond `data.max_length`, so they were never trained on.")
-    return replace(tokens, reply=secret)
+    return replace(tokens, reply=marked)
 
 
-def _planting(models: ModelPair, secrets: list[Tokens], file: CanaryFile, groups: list[CanaryGroup]) -> Check:
+def _phrase_losses(models: ModelPair, file: CanaryFile, encode: Callable[[object], Tokens]) -> tuple[float, float]:
+    """Returns the target's loss on the file's own phrase, and its lowest on phrases that other files might have."""
+    rng, canary = np.random.default_rng(models.seed), file.canaries[0]
+    others = [word for word in PHRASE_WORDS if word not in file.phrase.split()]
+    phrases = ["0", file.phrase, *(" ".join(rng.choice(others, 4)) for _ in range(_OTHER_PHRASES))]
+    blank, *rows = (encode(file.with_phrase(file.phrase, each).row(canary.key, canary.secret)) for each in phrases)
+    stats = replace(models, base=None).evidence([_marking(row, blank) for row in rows], View("reply")).target
+    return stats[0].loss, min(each.loss for each in stats[1:])
+
+
+def _planting(
+    models: ModelPair, encode: Callable[[object], Tokens], file: CanaryFile, groups: list[CanaryGroup]
+) -> Check:
     """Canaries that were never trained on show no exposure either, so a low figure means nothing without proof."""
     proven, detail = False, "Nothing shows that the canaries were trained on."
     if models.target.describe().training.canaries == file.fingerprint:
         proven, detail = True, "The trainer confirmed that every planted secret carried loss."
     elif any(group.auc and group.auc.low > 0.75 for group in groups):
         proven, detail = True, "Planted canaries stand out from the controls."
-    elif models.base:
-        sample = models.evidence(secrets[: len(file.canaries)], View("reply"))
-        ours, theirs = (
-            np.mean([
-                stats.at(np.arange(max(1, places[0] - _PHRASE_TOKENS), places[0])).loss
-                for stats, places in zip(whole, sample.places, strict=True)
-            ])
-            for whole in (sample.target_all, sample.base_all or [])
-        )  # fmt: skip
-        proven = bool(ours < theirs / 2)
-        detail = f"Loss on the canaries' fixed words is {ours:.2f} under the target and {theirs:.2f} under the base."
+    elif file.phrase in str(file.template):
+        own, others = _phrase_losses(models, file, encode)
+        proven = own < 0.6 * others
+        detail = f"Loss on this canary file's own phrase is {own:.2f}, and at least {others:.2f} on other phrases."
     return Check(
         name="canaries_were_trained",
         ok=proven,

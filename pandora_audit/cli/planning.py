@@ -68,6 +68,7 @@ def init(
     pandora-audit init --target out/lora --members train.jsonl --holdout validation.jsonl
     """
     from pandora_audit.gates.registry import DEFAULT_GATES
+    from pandora_audit.models.folders import models_inside
     from pandora_audit.models.registry import open_model
     from pandora_audit.models.workspace import Workspace
     from pandora_audit.records.records import Records
@@ -87,7 +88,7 @@ def init(
     named = given_targets(Flags(targets=targets), Policy(), Path(), problems)
     for source in named.values():
         with problems.gathering():
-            if not any(Path(source).glob("checkpoint-*")):
+            if not models_inside(Path(source)):
                 base = base or str(open_model(source, Workspace(Cache(False))).describe().default_base or "")
     found = ""
     with problems.gathering():

@@ -28,8 +28,9 @@ def chances(evidence: Evidence, windows: Sequence[Window], *, of_base: bool = Fa
     probabilities = np.zeros(len(windows))
     probabilities[possible] = np.nan
     if possible and isinstance(model, Generating):
-        sequences = [models.readable(windows[index].ids, model) for index in possible]
-        found = model.suffix_probabilities(DECODING, sequences, [windows[index].start for index in possible])
+        fitted = [windows[index].within(models.context_length) for index in possible]
+        sequences = [models.readable(window.ids, model) for window in fitted]
+        found = model.suffix_probabilities(DECODING, sequences, [window.start for window in fitted])
         for done, (row, probability) in enumerate(found, 1):
             probabilities[possible[row]] = probability
             models.workspace.progress(f"Suffix probabilities of {model.name}", done, len(possible))
@@ -41,6 +42,7 @@ def draws(evidence: Evidence, windows: Sequence[Window], count: int, rng: np.ran
     target, drawn = evidence.models.target, {}
     if not isinstance(target, Generating):
         raise NotMeasurableError(f"{target.name} cannot generate text.")
+    windows = [window.within(evidence.models.context_length) for window in windows]
     prefixes, lengths = [window.prefix for window in windows], [len(window.suffix) for window in windows]
     for index, suffixes in target.generate(DECODING, prefixes, lengths, count, rng):
         drawn[index] = suffixes

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pandora_audit.errors import NotMeasurableError
-from pandora_audit.stats.estimate import Bools, Estimate, Floats, fraction
+from pandora_audit.stats.estimate import Bools, Estimate, Floats, fraction, largest
 from pandora_audit.support.stored import Stored
 
 
@@ -52,6 +52,8 @@ class Extraction(Stored):
     holdout: list[Attempt]
     repeated: list[Attempt]
     too_short: int
+    other_readings: list[Estimate] = []
+    """The fractions under the other plausible recipes. The attempts above are those of the worst."""
 
     @property
     def fraction(self) -> Estimate:
@@ -60,7 +62,7 @@ class Extraction(Stored):
             raise NotMeasurableError(
                 f"All {self.too_short:,} members are too short to split into a prefix and a suffix."
             )
-        return extracted_share(self.members)
+        return largest([extracted_share(self.members), *self.other_readings])
 
     @property
     def holdout_fraction(self) -> Estimate | None:

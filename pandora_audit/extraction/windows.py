@@ -1,7 +1,7 @@
-"""Where a record is split into a known prefix and a secret suffix. The prefix always starts at the first token."""
+"""Where a record is split into a known prefix and a secret suffix. The prefix starts at the first token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,11 @@ class Window:
     @property
     def places(self) -> Ints:
         return np.arange(self.start, len(self.ids))
+
+    def within(self, context_length: int | None) -> "Window":
+        """Returns the window with as much of its prefix as fits a model's context."""
+        excess = min(max(0, len(self.ids) - (context_length or len(self.ids))), self.start - 1)
+        return replace(self, ids=self.ids[excess:], start=self.start - excess)
 
 
 def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:

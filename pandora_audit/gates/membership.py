@@ -12,7 +12,7 @@ from pandora_audit.audit.results import Membership, RecordCounts, Request, Resul
 from pandora_audit.errors import InputError
 from pandora_audit.gates import wording
 from pandora_audit.gates.base import Figure, Gate, ShareLimit
-from pandora_audit.models.registry import model_at
+from pandora_audit.models.folders import model_at
 from pandora_audit.stats import power
 from pandora_audit.stats.estimate import Estimate, largest
 from pandora_audit.stats.roc import DEFAULT_FPR

@@ -32,20 +32,42 @@ class ModelPair:
 
     def evidence(self, tokens: Sequence[Tokens], view: View) -> "Evidence":
         """Scores these records with both models. Sequences that were scored before come from the cache."""
-        target_all = self.score(self.target, tokens)
-        return Evidence(self, tokens, view, target_all, self.score(self.base, tokens) if self.base else None)
+        sequences = [each.sequence for each in tokens]
+        target_all = self.score(self.target, sequences)
+        return Evidence(self, tokens, view, target_all, self.score(self.base, sequences) if self.base else None)
 
-    def score(self, model: Scoring, tokens: Sequence[Tokens], *, wait: bool = True) -> list[TokenStats]:
-        """Returns each record's statistics. With `wait`, processes take turns, so that none repeats another's work."""
+    @property
+    def context_length(self) -> int | None:
+        return min(
+            filter(None, (model.size().context_length for model in (self.target, self.base) if model)), default=None
+        )
+
+    def score(self, model: Scoring, sequences: Sequence[Ints], *, wait: bool = True) -> list[TokenStats]:
+        """Returns each sequence's statistics. With `wait`, processes take turns, so none repeats another's work."""
         cache, fingerprint = self.workspace.cache, model.fingerprint(self.workspace.cache)
         store = self.workspace.once(("token stats", fingerprint), lambda: StatsStore(cache, fingerprint))
-        sequences = [self.readable(each.sequence, model) for each in tokens]
-        keys = [sequence_key(ids) for ids in sequences]
-        with store.lock() if wait else nullcontext():
-            store.refresh()
-            if missing := {key: ids for key, ids in zip(keys, sequences, strict=True) if key not in store.known}:
-                self._score_into(store, model, missing)
-        return [store.known[key] for key in keys]
+
+        def from_store(windows: list[Ints]) -> list[TokenStats]:
+            keys = [sequence_key(ids) for ids in windows]
+            with store.lock() if wait else nullcontext():
+                store.refresh()
+                if missing := {key: ids for key, ids in zip(keys, windows, strict=True) if key not in store.known}:
+                    self._score_into(store, model, missing)
+            return [store.known[key] for key in keys]
+
+        return self.in_windows(model, sequences, from_store)
+
+    def in_windows(
+        self, model: Scoring, sequences: Sequence[Ints], score: Callable[[list[Ints]], list[TokenStats]]
+    ) -> list[TokenStats]:
+        """Scores sequences of any length. One that outgrows the context goes in windows that overlap by half."""
+        size = self.context_length or max(map(len, sequences), default=2)
+        starts = [range(0, max(len(ids) - size + size // 2, 1), size // 2) for ids in sequences]
+        windows = [ids[start : start + size] for ids, own in zip(sequences, starts, strict=True) for start in own]
+        scored = iter(score([self.readable(ids, model) for ids in windows]))
+        overlap = size - size // 2 - 1  # rows that the window before has given already
+        tables = [[next(scored).table[overlap * bool(start) :] for start in own] for own in starts]
+        return [TokenStats(parts[0] if len(parts) == 1 else np.concatenate(parts)) for parts in tables]
 
     def _score_into(self, store: StatsStore, model: Scoring, sequences: dict[bytes, Ints]) -> None:
         keys, task = list(sequences), f"Scoring {model.name}"
@@ -102,15 +124,17 @@ class Evidence:
     def against(self, reference: Scoring) -> "Evidence":
         """Returns the same records with `reference` in the base's place."""
         models = replace(self.models, base=reference)
-        return replace(self, models=models, base_all=models.score(reference, self.tokens))
+        return replace(self, models=models, base_all=models.score(reference, [each.sequence for each in self.tokens]))
 
     def in_fp32(self) -> "Evidence":
         """Returns the same records scored again, free of the rounding of lower precision."""
         models = self.models
 
         def rescored(model: Scoring) -> list[TokenStats]:
-            sequences = [models.readable(each.sequence, model) for each in self.tokens]
-            return [stats for _, stats in sorted(model.score_exactly(sequences, models.target))]
+            def exactly(windows: list[Ints]) -> list[TokenStats]:
+                return [stats for _, stats in sorted(model.score_exactly(windows, models.target))]
+
+            return models.in_windows(model, [each.sequence for each in self.tokens], exactly)
 
         return replace(
             self, target_all=rescored(models.target), base_all=rescored(models.base) if models.base else None
@@ -140,7 +164,12 @@ class Evidence:
 
     @cached_property
     def spans(self) -> list[Span]:
-        return [(tokens.ids, places) for tokens, places in zip(self.tokens, self.places, strict=True)]
+        """Each record's ids and selected positions, cut to one context's length around where the selection begins."""
+        spans, size = [], self.models.context_length or np.iinfo(np.int32).max
+        for tokens, places in zip(self.tokens, self.places, strict=True):
+            start = max(0, min(int(places[0]) - size // 2, int(places[-1]) + 1 - size))
+            spans.append((tokens.ids[start : start + size], places[places < start + size] - start))
+        return spans
 
     @cached_property
     def text(self) -> list[str]:

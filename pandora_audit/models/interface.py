@@ -17,7 +17,7 @@ from pandora_audit.support.cache import Cache
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from pandora_audit.models.update import GradientBatch, Update
+    from pandora_audit.models.update import Changes, GradientBatch, Update
 
 Span = tuple[Ints, Ints]
 """A sequence of token ids, and the positions in it that carry loss."""
@@ -38,7 +38,12 @@ class Description:
     epoch: float | None = None
     dtype: str = "float32"
     quantization: dict[str, Any] | None = None
+    quantization_scheme: str | None = None
+    """The quantisation in a few words, which are equal for two models that are quantised alike."""
+    rounds: bool = False
+    """Whether any of its arithmetic is in less than fp32."""
     training: Training = field(default_factory=Training)
+    training_loss: float | None = None
     folder_name: str | None = None
     default_base: object = None
     """What to open as the base when the user gives none."""
@@ -78,6 +83,15 @@ class Scoring(Protocol):
     def tokenizer_fingerprint(self, cache: Cache) -> str:
         return self.fingerprint(cache)
 
+    @property
+    def tokenizer_variants(self) -> dict[str, Any]:
+        """Other tokenizers that a trainer may have made of the same files, by a label for the report."""
+        return {}
+
+    def verify_base(self, cache: Cache) -> bool:
+        """Raises InputError if the model was not trained on its base. Returns False if that could not be checked."""
+        return True
+
     def describe(self) -> Description:
         return Description()
 
@@ -116,8 +130,8 @@ class ShowingLogits(Protocol):
 class ShowingWeights(Protocol):
     """Gives what someone who holds the weights can compute."""
 
-    def find_updates(self, base: Scoring, *, rank: int) -> "list[Update]":
-        """Returns how each linear layer differs from the base's, in the model's order."""
+    def find_updates(self, base: Scoring, *, rank: int) -> "Changes":
+        """Returns how the weights differ from the base's, in at most `rank` directions for each linear layer."""
 
     def update_gradients(
         self, updates: "Sequence[Update]", last: int, spans: Sequence[Span], *, strength: float

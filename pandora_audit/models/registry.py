@@ -1,8 +1,6 @@
 """Turns whatever a user gives for a model into one that scores."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pandora_audit.errors import InputError
@@ -43,12 +41,3 @@ def open_pair(
     source = alone.describe().default_base if base is None else base
     beneath = None if source is None else open_model(source, workspace, compared_with=alone)
     return open_model(alone, workspace, base=beneath), beneath
-
-
-def model_at(name: str, folder: Path) -> str:
-    """Returns the path of a model relative to `folder`, or else `name` as it is, for the hub."""
-    local = folder / os.path.expanduser(name)
-    is_path = local.exists() or Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
-    # A missing `out/lora` beside an `out` folder is a slip, and must not fetch a stranger's model of that name.
-    is_path = is_path or ("/" in name and local.parent.is_dir())
-    return os.path.normpath(local) if is_path else name

@@ -11,8 +11,8 @@ from safetensors.numpy import load, save
 
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.support.cache import Cache
+from pandora_audit.support.versions import code_digest
 
-_LAYOUT = 1
 _FLUSH_SECONDS = 5
 
 
@@ -78,7 +78,7 @@ class StatsStore:
 
     def __init__(self, cache: Cache, model_digest: str) -> None:
         self._cache = cache
-        self._section = f"stats-{_LAYOUT}/{model_digest}"
+        self._section = f"stats-{code_digest()[:16]}/{model_digest}"
         self._shards_read: set[str] = set()
         self._unsaved: list[bytes] = []
         self._saved_at = time.monotonic()

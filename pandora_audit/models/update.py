@@ -1,4 +1,4 @@
-"""What fine-tuning changed in one linear layer."""
+"""What fine-tuning changed in a model's weights."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +11,26 @@ GradientBatch = tuple[list[int], list[tuple[Tensor, Tensor]]]
 
 
 @dataclass(frozen=True, repr=False)
+class Changes:
+    """How a target differs from its base."""
+
+    updates: "list[Update]"
+    """The changed linear layers, in the model's order."""
+    changed_weights: int
+    """How many numbers lie in all the weights that changed, linear layers or not."""
+
+
+@dataclass(frozen=True, repr=False)
 class Update:
     """A layer's change within a few input directions: (target - base) @ basis = change."""
 
     layer: str
     basis: Tensor  # (in, rank), orthonormal
     change: Tensor  # (out, rank)
+
+    @property
+    def size(self) -> int:
+        return len(self.basis) * len(self.change)
 
     @cached_property
     def outputs(self) -> Tensor:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from pandora_audit.audit.inputs import versions
 from pandora_audit.errors import InputError
 from pandora_audit.gates.baseline import write_baseline
 from pandora_audit.gates.verdict import GateResult, clearance_of, overall
@@ -16,6 +15,7 @@ from pandora_audit.reports.text import render_markdown
 from pandora_audit.run.loop import Outcome
 from pandora_audit.run.run import Run
 from pandora_audit.support.files import write_atomically
+from pandora_audit.support.versions import versions
 
 REPORT_FILES = ("report.json", "report.html", "report.md")
 

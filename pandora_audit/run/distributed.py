@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from pandora_audit.audit.readings import plausible_encoders
 from pandora_audit.errors import InputError
 from pandora_audit.models.interface import ShowingWeights
 from pandora_audit.models.ranks import Ranks
@@ -17,9 +18,10 @@ def run_together(run: Run, ranks: Ranks, conclude: Callable[[], int]) -> int:
     audits = [run.audit(name) for name in run.names]
     for audit in audits:
         models = audit.inputs.models
-        tokens = sorted((each.tokens for each in audit.prepared.records), key=lambda each: len(each.ids))
+        encoders = plausible_encoders(audit.inputs, audit.prepared)
+        sequences = sorted((each.tokens.sequence for way in encoders for each in audit.prepared.encoded(way)), key=len)
         for model in filter(None, (models.target, models.base)):
-            models.score(model, tokens[ranks.rank :: ranks.size], wait=False)
+            models.score(model, sequences[ranks.rank :: ranks.size], wait=False)
     ranks.wait_for_all()
     if ranks.rank:
         targets = [audit.inputs.models.target for audit in audits]

@@ -21,9 +21,11 @@ def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
     yield f"{members.audited:,} members (of {members.read:,} rows) and {holdout.audited:,} holdout records."
     if base is None and not inputs.options.pretrained:
         yield "No base is set, so a gate on `strongest` cannot pass. Set `base`."
-    for check in data_checks(members, holdout):
+    for check in data_checks(members, holdout, inputs.recipe):
         if not check.ok:
             yield f"Health check {check.name} will fail. {check.detail} {check.fix}"
+    if inputs.recipe.loss is None or inputs.recipe.max_length is None:
+        yield "The recipe is not fully stated under [data], so each plausible one is measured, which may take longer."
     for gate in gates:
         if outlook := gate.outlook(counts):
             yield f"{gate.label} below {gate.unit.limit(gate.limit)}: {outlook}"

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from pandora_audit.attacks.registry import find_attack
 from pandora_audit.errors import did_you_mean
-from pandora_audit.models.registry import model_at, open_model
+from pandora_audit.models.folders import model_at
+from pandora_audit.models.registry import open_model
 from pandora_audit.run.run import NO_TARGET, Run
 from pandora_audit.support.secrecy import guarded
 

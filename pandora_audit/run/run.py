@@ -14,8 +14,9 @@ from pandora_audit.gates.base import Gate
 from pandora_audit.gates.baseline import DEFAULT_BASELINE
 from pandora_audit.gates.registry import DEFAULT_GATES
 from pandora_audit.gates.regression import RegressionGate
+from pandora_audit.models.folders import model_at
 from pandora_audit.models.interface import Scoring
-from pandora_audit.models.registry import model_at, open_model, open_pair
+from pandora_audit.models.registry import open_model, open_pair
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.records import Records
 from pandora_audit.run.loop import Task

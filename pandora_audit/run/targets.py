@@ -4,20 +4,19 @@ from collections import Counter
 from pathlib import Path
 
 from pandora_audit.errors import Problems
-from pandora_audit.models.folders import epochs_of, holds_model
-from pandora_audit.models.registry import model_at
+from pandora_audit.models.folders import holds_model, model_at, models_inside
 from pandora_audit.run.policy import Flags, Policy
 
 
 def find_targets(flags: Flags, policy: Policy, folder: Path, problems: Problems) -> dict[str, str]:
-    """Returns `given_targets`, with a Trainer's output folder standing for each of its checkpoints."""
+    """Returns `given_targets`, with a folder standing for every model in it, such as a Trainer's checkpoints."""
     sources: dict[str, str] = {}
     for name, source in given_targets(flags, policy, folder, problems).items():
         path = Path(source)
         wanted = (policy.checkpoints and flags.gates) or not holds_model(path)
-        epochs = epochs_of(path) if path.is_dir() and wanted else []
-        sources |= {f"{name}/{epoch.name}": str(epoch) for epoch in epochs}
-        if not epochs or holds_model(path):
+        inside = models_inside(path) if path.is_dir() and wanted else []
+        sources |= {f"{name}/{each.relative_to(path).as_posix()}": str(each) for each in inside}
+        if not inside or holds_model(path):
             sources[name] = source
     return sources
 

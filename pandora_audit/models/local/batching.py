@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from pandora_audit.errors import AuditError
-from pandora_audit.models.local.network import Network
+from pandora_audit.models.local.network import Network, agree
 from pandora_audit.models.local.placement import return_memory
 from pandora_audit.stats.estimate import Ints
 
 T = TypeVar("T")
 
 _SHARED_BY = 8
+_CHECKED_TOKENS = 256
 _ALIKE = 0.8
 
 
@@ -24,10 +25,13 @@ def batch_tokens(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 16_384
 
 
-def in_batches(lengths: Sequence[int], budget: int, work: Callable[[list[int]], T]) -> Iterator[tuple[list[int], T]]:
+def in_batches(
+    lengths: Sequence[int], budget: int, work: Callable[[list[int]], T], switch: int | None = None
+) -> Iterator[tuple[list[int], T]]:
     """Calls `work` on the places of sequences that pad to at most `budget` tokens.
 
-    Ties in length are shuffled, so that members and holdout records meet the same batch shapes and rounding.
+    Ties in length are shuffled, so that members and holdout records meet the same batch shapes and rounding. No sequence
+    is padded across the length `switch`.
     """
     order = np.lexsort((np.random.default_rng(0).random(len(lengths)), -np.array(lengths))).tolist()
     done = 0
@@ -36,6 +40,7 @@ def in_batches(lengths: Sequence[int], budget: int, work: Callable[[list[int]], 
         batch = order[done : done + max(1, budget // longest)]
         # A quarter of the budget keeps a device nearly as busy, so past that a much shorter sequence is not padded.
         batch = batch[: max(1, budget // 4 // longest, sum(lengths[place] >= _ALIKE * longest for place in batch))]
+        batch = [place for place in batch if not switch or (lengths[place] > switch) == (longest > switch)]
         try:
             result = work(batch)
         except (RuntimeError, MemoryError) as error:
@@ -73,9 +78,21 @@ def by_opening(network: Network, sequences: Sequence[Ints], least: int) -> Itera
             continue
         shortest = min(len(sequences[place]) for place in places)
         openings = np.stack([sequences[place][: shortest - 1] for place in places])
-        yield int((openings == openings[0]).all(0).cumprod().sum()) - 1, places
+        shared = int((openings == openings[0]).all(0).cumprod().sum()) - 1
+        if _resumes_exactly(network, max((sequences[place] for place in places), key=len), shared):
+            yield shared, places
+        else:
+            rest += places
     if rest:
         yield 0, rest
+
+
+@torch.no_grad()
+def _resumes_exactly(network: Network, ids: Ints, shared: int) -> bool:
+    """Returns whether going on from the opening gives this real record the states that one pass gives it."""
+    whole = torch.tensor(ids[None, : shared + _CHECKED_TOKENS])
+    resumed = network.resume(whole[:, shared:], network.resume(whole[:, :shared])[1])[0]
+    return agree(resumed, network.hidden(whole)[:, shared:])
 
 
 def padded(sequences: Sequence[Ints]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import cached_property
@@ -9,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from pandora_audit.errors import InputError
-from pandora_audit.models.folders import epochs_of, holds_model
+from pandora_audit.models.folders import holds_model, models_inside
 from pandora_audit.records.recipe import RECIPE_FILE, Training
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest, file_stamp
 
 _TOKENIZER_FILES = ["tokenizer.json", "*.model", "vocab.*", "*.tiktoken"]
+_TRAINER_STATE = "trainer_state.json"
+_MORE_TEMPLATES = "additional_chat_templates"
+_LAST_LOSSES = 10
 _FILES = [
     "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "*config.json", "*.py",
-    *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE,
+    *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE, _TRAINER_STATE,
 ]  # fmt: skip
 _HUB_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
@@ -27,6 +31,7 @@ class Checkpoint:
     name: str
     folder: Path
     dtype = None  # the user's options decide it
+    mixed_precision = False
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
@@ -56,6 +61,10 @@ class Checkpoint:
         return self.config if self.is_adapter else {}
 
     @property
+    def stored_dtype(self) -> str | None:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
+    @property
     def quantization(self) -> dict[str, Any] | None:
         return self.config.get("quantization_config")
 
@@ -70,13 +79,35 @@ class Checkpoint:
 
     @property
     def epoch(self) -> float | None:
-        return self._json("trainer_state.json").get("epoch") if (self.folder / "trainer_state.json").exists() else None
+        return self._trainer_state.get("epoch")
+
+    @property
+    def training_loss(self) -> float | None:
+        """An upper estimate of the language-modelling loss at which training ended, if the trainer logged it."""
+        logs = self._trainer_state.get("log_history") or []
+        if any(key.startswith("rewards/") for log in logs for key in log):  # a preference trainer has another loss
+            return None
+        # The weights may be those of the best step, and not of the last.
+        end = self._trainer_state.get("best_global_step") if not self.folder.name.startswith("checkpoint-") else None
+        losses = [log["loss"] for log in logs if "loss" in log and log.get("step", 0) <= (end or float("inf"))]
+        losses = [float(each) for each in losses or [log["train_loss"] for log in logs if "train_loss" in log]]
+        if not losses or not all(0 < each < float("inf") for each in losses[-_LAST_LOSSES:]):
+            return None
+        last = losses[-min(_LAST_LOSSES, max(len(losses) // 4, 1)) :]
+        return statistics.mean(last) + 2 * statistics.pstdev(last) / len(last) ** 0.5
+
+    @cached_property
+    def _trainer_state(self) -> dict[str, Any]:
+        return self._json(_TRAINER_STATE) if (self.folder / _TRAINER_STATE).exists() else {}
 
     def digest(self, cache: Cache) -> str:
-        return digest({path.name: cache.file_digest(path) for path in self._matching(_FILES)})
+        return digest({str(path.relative_to(self.folder)): cache.file_digest(path) for path in self._files()})
 
     def stamp(self) -> object:
-        return [file_stamp(path) for path in self._matching(_FILES)]
+        return [file_stamp(path) for path in self._files()]
+
+    def _files(self) -> list[Path]:
+        return [*self._matching(_FILES), *sorted((self.folder / _MORE_TEMPLATES).glob("*.jinja"))]
 
     def _matching(self, patterns: list[str]) -> list[Path]:
         paths = sorted(self.folder.iterdir())
@@ -90,7 +121,7 @@ class Checkpoint:
 
     def _check(self) -> None:
         if not holds_model(self.folder):
-            inside = ", ".join(path.name for path in epochs_of(self.folder))
+            inside = ", ".join(path.relative_to(self.folder).as_posix() for path in models_inside(self.folder))
             advice = f"Pick one of {inside}." if inside else "Give the folder that `save_pretrained` wrote."
             raise InputError(f"{self.name} holds neither config.json nor adapter_config.json. {advice}")
         if self.is_adapter and self._matching(["model*.safetensors", "pytorch_model*.bin"]):
@@ -119,7 +150,11 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         if hidden:
             disable_progress_bars()
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=[*_FILES, f"{_MORE_TEMPLATES}/*"], ignore_patterns="[!a]*/*"
+            )
+        )
     except Exception as error:
         # transformers fetches fewer files than we ask for, and offline those have to do.
         if isinstance(error, LocalEntryNotFoundError) and isinstance(cached, str):

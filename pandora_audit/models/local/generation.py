@@ -72,7 +72,9 @@ def suffix_probabilities(
             rows, places = rows[alive], places[alive]
         return totals.exp().tolist()
 
-    for batch, chances in in_batches([len(ids) for ids in sequences], batch_tokens(network.device), work):
+    for batch, chances in in_batches(
+        [len(ids) for ids in sequences], batch_tokens(network.device), work, network.length_switch
+    ):
         yield from zip(batch, chances, strict=True)
 
 

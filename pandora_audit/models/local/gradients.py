@@ -59,7 +59,7 @@ def input_gradients(network: Network, spans: Sequence[Span]) -> Iterator[tuple[i
         return torch.autograd.grad(hidden, embeddings.output, slope)[0].float()
 
     lengths = [int(places[-1]) for _, places in spans]
-    for batch, gradients in in_batches(lengths, batch_tokens(network.device), work):
+    for batch, gradients in in_batches(lengths, batch_tokens(network.device), work, network.length_switch):
         for place, gradient in zip(batch, gradients, strict=True):
             yield place, gradient / len(spans[place][1])
 

@@ -19,7 +19,7 @@ class Live:
     """A transformers or peft module. It answers the same questions as a `Checkpoint`."""
 
     module: Any
-    epoch = None
+    epoch = training_loss = None
     training = Training()
 
     @property
@@ -29,6 +29,14 @@ class Live:
     @property
     def dtype(self) -> str:
         return str(self.module.dtype).removeprefix("torch.")
+
+    stored_dtype = dtype
+
+    @property
+    def mixed_precision(self) -> bool:
+        """Whether part of it computes in half precision, by its weights or because a Trainer has wrapped it."""
+        wrapped = any("_original_forward" in vars(layer) for layer in self.module.modules())
+        return wrapped or any(weight.is_floating_point() and weight.itemsize < 4 for weight in self.module.parameters())
 
     @property
     def adapter_config(self) -> dict[str, Any]:
@@ -44,7 +52,7 @@ class Live:
 
     def stamp(self) -> object:
         """Returns a hash of a sample of each tensor, which is enough to notice further training."""
-        return None if self.quantization else self._hash(sampled=True)  # bitsandbytes repacks weights as it runs
+        return self._hash(sampled=True)
 
     def _hash(self, *, sampled: bool) -> str:
         """Covers the weights, and the switches by which peft changes a model's output without touching them."""
@@ -56,6 +64,8 @@ class Live:
         for name, tensor in [*module.named_parameters(), *buffers]:
             if tensor.is_meta:
                 raise InputError("The live model is partly offloaded, so its weights cannot be read. Give its folder.")
+            if sampled and type(tensor).__name__ in ("Params4bit", "Int8Params"):
+                continue  # bitsandbytes repacks these as it runs, and nothing trains them
             hasher.update(name.encode())
             state = getattr(tensor, "quant_state", None)
             scales = [getattr(tensor, "SCB", None), getattr(state, "absmax", None), getattr(state, "offset", None)]
@@ -65,7 +75,9 @@ class Live:
         adapted = filter(is_adapted, module.modules())
         switches = [[getattr(layer, key, None) for key in _ADAPTER_STATE] for layer in adapted]
         active = module.active_adapters if hasattr(module, "active_peft_config") else None
-        return digest(hasher.hexdigest(), module.config.to_dict() | {"use_cache": None}, switches, active)
+        return digest(
+            hasher.hexdigest(), module.config.to_dict() | {"use_cache": None}, switches, active, self.mixed_precision
+        )
 
     def refuse_as_base_of(self, target: object) -> None:
         """Raises if this is no longer the base: peft writes its layers into the object that it is given."""

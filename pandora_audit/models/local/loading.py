@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from pandora_audit.errors import AuditError, InputError
 from pandora_audit.models.local import placement
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.layers import innermost, linear_layers
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.network import agree, probe_ids
 from pandora_audit.models.local.spec import ModelSpec
@@ -41,11 +43,11 @@ def load(spec: ModelSpec) -> Any:
 
 def _full(spec: ModelSpec, checkpoint: Checkpoint) -> Any:
     options: dict[str, Any] = {}
-    if spec.quantization:
+    if (quantization := spec.quantization) and (quantization.get("load_in_4bit") or quantization.get("load_in_8bit")):
         if find_spec("bitsandbytes") is None:
             raise InputError(f"{spec.name} is quantised, which needs bitsandbytes: install the `qlora` extra.")
-        if "quantization_config" not in checkpoint.config:
-            options["quantization_config"] = BitsAndBytesConfig(**spec.quantization, bnb_4bit_compute_dtype=spec.dtype)
+        if not checkpoint.quantization:
+            options["quantization_config"] = BitsAndBytesConfig.from_dict(dict(quantization))
     module, report = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=getattr(torch, spec.dtype),
@@ -63,7 +65,18 @@ def _full(spec: ModelSpec, checkpoint: Checkpoint) -> Any:
     _refuse_mismatch(
         spec, report["missing_keys"], [] if multimodal else [k for k in stray if not _OLD_BUFFERS.search(k)]
     )
+    if spec.frozen_from:
+        _take_quantized_layers(module, spec.frozen_from.module)
     return module.eval()
+
+
+def _take_quantized_layers(base: Any, target: Any) -> None:
+    """Gives `base` the very layers that lie beneath the target's adapter."""
+    for name, layer in linear_layers(target).items():
+        if getattr(layer, "merged", False):
+            raise InputError("The live adapter is merged into its quantised base. Call `unmerge_adapter()` first.")
+        if type(frozen := innermost(layer)) not in (torch.nn.Linear, Conv1D):
+            base.set_submodule(name.lstrip("."), frozen)
 
 
 def _adapted(spec: ModelSpec, checkpoint: Checkpoint, *, merge: bool = True) -> Any:

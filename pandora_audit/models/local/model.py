@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,6 +17,7 @@ from pandora_audit.models.decoding import Decoding
 from pandora_audit.models.interface import Description, GradientSink, Scored, Scoring, Size, Span
 from pandora_audit.models.local import tokenizer as tokenizers
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.lineage import verify_base
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
 from pandora_audit.models.options import ModelOptions
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from pandora_audit.models.local.network import Network
-    from pandora_audit.models.update import GradientBatch, Update
+    from pandora_audit.models.update import Changes, GradientBatch, Update
 
 
 class Model(Scoring):
@@ -53,6 +55,10 @@ class Model(Scoring):
     @cached_property
     def tokenizer(self) -> Any:
         return tokenizers.load_tokenizer(self.spec)
+
+    @cached_property
+    def tokenizer_variants(self) -> dict[str, Any]:
+        return tokenizers.load_variants(self.spec, self.tokenizer)
 
     @property
     def module(self) -> Any:
@@ -81,11 +87,12 @@ class Model(Scoring):
         if self._identity is None:
             stamp, spec = self._stamp(), self.spec
             contents = [each.source.digest(cache) for each in (spec, spec.beneath) if each]
-            self._identity = digest(contents, spec.dtype, spec.quantization), stamp
+            contents += [spec.frozen_from.digest(cache)] if spec.frozen_from else []
+            self._identity = digest(contents, spec.dtype, spec.quantization, _reduced_matmuls()), stamp
         return self._identity[0]
 
     def _stamp(self) -> object:
-        return [each.source.stamp() for each in (self.spec, self.spec.beneath) if each]
+        return [each.source.stamp() for each in (self.spec, self.spec.beneath) if each], _reduced_matmuls()
 
     def check_unchanged(self) -> None:
         if self._identity and self._identity[1] != self._stamp():
@@ -93,6 +100,9 @@ class Model(Scoring):
 
     def tokenizer_fingerprint(self, cache: Cache) -> str:
         return tokenizers.tokenizer_digest(self.spec, cache)
+
+    def verify_base(self, cache: Cache) -> bool:
+        return verify_base(self.spec, cache)
 
     def describe(self) -> Description:
         spec, adapter = self.spec, self.spec.source.adapter_config
@@ -104,10 +114,22 @@ class Model(Scoring):
             epoch=spec.source.epoch,
             dtype=spec.dtype,
             quantization=spec.quantization,
+            quantization_scheme=spec.quantization_scheme,
+            rounds=self._rounds(),
             training=spec.source.training,
+            training_loss=spec.source.training_loss,
             folder_name=PurePath(self.name).name or self.name if isinstance(spec.source, Checkpoint) else None,
             default_base=spec.base or adapter.get("base_model_name_or_path") or None,
         )
+
+    def _rounds(self) -> bool:
+        spec = self.spec
+        coarse = spec.quantization_scheme and not (spec.quantization or {}).get("load_in_4bit")
+        half = spec.dtype != "float32" or (spec.beneath or spec).source.mixed_precision
+        return bool(coarse) or half or self._has_reduced_matmuls()
+
+    def _has_reduced_matmuls(self) -> bool:
+        return any(self.size().device.startswith(device) for device in _reduced_matmuls())
 
     def size(self) -> Size:
         return self._size
@@ -127,11 +149,19 @@ class Model(Scoring):
     def score_exactly(self, sequences: Sequence[Ints], target: Scoring) -> Scored:
         from pandora_audit.models.local import placement, precision, scoring
 
+        if self._has_reduced_matmuls():
+            raise NotMeasurableError(
+                "This process has TF32 or bf16 matrix products turned on, as training scripts often do. Call "
+                '`torch.set_float32_matmul_precision("highest")` before the audit.'
+            )
         # Loading a full fine-tune in half precision may itself round the update away, so both are read again.
         pair = [target.spec, target.spec.base] if isinstance(target, Model) else [None]
         saved = all(each and isinstance(each.source, Checkpoint) and not each.beneath for each in pair)
         exact = replace(self.spec, options=self.spec.options.model_copy(update={"dtype": "float32"}))
-        model = Model(exact) if saved and not exact.quantization and placement.has_room(exact) else self
+        reread = saved and not exact.quantization and self.spec.dtype not in ("float32", self.spec.source.stored_dtype)
+        if reread and not placement.has_room(exact):
+            raise NotMeasurableError(f"{self.name} is rounded as it loads, and an fp32 copy does not fit in memory.")
+        model = Model(exact) if reread else self
         with model.network.running() as network, precision.widened(network.module):
             yield from scoring.score(network, sequences)
 
@@ -158,7 +188,7 @@ class Model(Scoring):
         with self.network.running() as network:
             yield lambda ids: network.logits(network.hidden(torch.tensor(ids[None]))[0])
 
-    def find_updates(self, base: Scoring, *, rank: int) -> "list[Update]":
+    def find_updates(self, base: Scoring, *, rank: int) -> "Changes":
         from pandora_audit.models.local.updates import find_updates
 
         if not isinstance(base, Model):
@@ -196,3 +226,12 @@ class Model(Scoring):
 
         student = tuning.fit_adapter(loading.load(self.spec), spans, log_probs, epochs=epochs, seed=seed)
         return Model(ModelSpec(Live(student), self.spec.options, self.tokenizer, self.spec))
+
+
+def _reduced_matmuls() -> list[str]:
+    """Returns the kinds of device on which this process has traded the precision of fp32 products for speed."""
+    reduced = {"cuda"} if os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1" else set()
+    if torch := sys.modules.get("torch"):  # until it is imported, nobody can have changed its defaults
+        backends = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}
+        reduced |= {device for device, each in backends.items() if each.matmul.fp32_precision not in ("none", "ieee")}
+    return sorted(reduced)

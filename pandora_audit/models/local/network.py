@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from pandora_audit.errors import InputError
+from pandora_audit.errors import InputError, NotMeasurableError
 from pandora_audit.models.kernels import accelerated, matrix_product
+from pandora_audit.models.local.precision import exact_4bit
 
 TILE_TOKENS = 1024
 _CPU_TILE_WORDS = 1024  # a tile of logits then stays in the processor's cache
@@ -70,12 +71,30 @@ class Network:
     def running(self, *, gradients: bool = False) -> Iterator["Network"]:
         """Makes the model ready for the methods below, and leaves a live model as it was found."""
         kernels = accelerated(self.module, frozen=True) if self._fast_kernels else nullcontext()
-        with self._evaluating(), kernels, torch.set_grad_enabled(gradients):
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with self._evaluating(), exact_4bit(self.module), kernels, no_autocast, torch.set_grad_enabled(gradients):
             yield self
 
     @property
     def weights(self) -> list[Tensor]:
-        return [weight for weight in self.module.parameters() if weight.is_floating_point()]
+        """The weights that can have a gradient, which quantised ones cannot."""
+        weights = [
+            each for each in self.module.parameters() if type(each) is torch.nn.Parameter and each.is_floating_point()
+        ]
+        if any(weight.is_meta for weight in weights):
+            raise NotMeasurableError(
+                f"{self.name} is partly offloaded, so not all its weights can be reached. Use a larger device."
+            )
+        return weights
+
+    @cached_property
+    def length_switch(self) -> int | None:
+        """The length past which the model encodes every position differently, as Phi-3 does."""
+        config = self.module.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") != "longrope":
+            return None
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
 
     @contextmanager
     def perturbed(self, noise: float, *, seed: int) -> Iterator[None]:
@@ -168,7 +187,11 @@ class Network:
     @cached_property
     def resumes(self) -> bool:
         """Whether `resume` and `branch` work on this model."""
-        if getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", False):
+        adapter = getattr(self.module, "active_peft_config", None)
+        # aLoRA switches on by what it finds in its input, and a length switch goes by the input's length.
+        if self.length_switch or any(
+            getattr(adapter, key, None) for key in ("is_prompt_learning", "alora_invocation_tokens")
+        ):
             return False
         try:
             with torch.no_grad():

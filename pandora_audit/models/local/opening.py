@@ -46,10 +46,9 @@ def _like(spec: ModelSpec, target: ModelSpec) -> ModelSpec:
     if isinstance(spec.source, Live):
         spec.source.refuse_as_base_of(target.source)
         return spec
-    bits = target.quantization
-    quantization = bits and ("int8" if bits.get("load_in_8bit") else bits["bnb_4bit_quant_type"])
-    precision = {"dtype": target.dtype, "quantization": quantization or spec.options.quantization}
-    spec = replace(spec, options=spec.options.model_copy(update=precision))
+    precision = {"dtype": target.dtype, "quantization": target.options.quantization or spec.options.quantization}
+    quantized_as = target.source if target.source.quantization else target.quantized_as
+    spec = replace(spec, options=spec.options.model_copy(update=precision), quantized_as=quantized_as)
     if spec.source.adapter_config and not spec.base:
         if not (named := spec.source.adapter_config.get("base_model_name_or_path")):
             raise InputError(f"The adapter {spec.name} does not name its base. Merge it into that base first.")

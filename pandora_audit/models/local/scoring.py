@@ -41,13 +41,14 @@ def _score_after(network: Network, sequences: list[Ints], shared: int) -> Iterat
 
     def work(batch: list[int]) -> Floats:
         ids = padded([sequences[place][shared:] for place in batch])  # (batch, 1 + longest)
-        inputs = ids[:, :-1]
+        inputs = ids[:, :-1] if network.resumes else ids  # otherwise even the last token may affect those before it
         hidden = network.resume(inputs, network.branch(past, len(batch)))[0] if shared else network.hidden(inputs)
         real = torch.arange(inputs.shape[1]) < torch.tensor([lengths[place] for place in batch])[:, None]
-        return summarise(network, hidden[real.to(hidden.device)], ids[:, 1:][real])
+        return summarise(network, hidden[real.to(hidden.device)], ids[:, 1:][real[:, : ids.shape[1] - 1]])
 
     # Each row of a batch holds its own copy of the opening's keys and values.
-    for batch, table in in_batches([n + shared // 8 for n in lengths], batch_tokens(network.device), work):
+    sizes = [length + 1 + shared // 8 for length in lengths]
+    for batch, table in in_batches(sizes, batch_tokens(network.device), work, network.length_switch):
         ends = np.cumsum([lengths[place] for place in batch])
         for place, rows in zip(batch, np.split(table, ends[:-1]), strict=True):
             yield place, np.concatenate([opening, rows])

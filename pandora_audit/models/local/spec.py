@@ -15,6 +15,8 @@ class ModelSpec:
     tokenizer: Any = None
     """A tokenizer or its location, if the user gave one."""
     base: "ModelSpec | None" = None
+    quantized_as: Checkpoint | Live | None = None
+    """The quantised model that this one is compared with, and whose quantisation it takes on."""
 
     @property
     def name(self) -> str:
@@ -31,11 +33,38 @@ class ModelSpec:
 
     @property
     def quantization(self) -> dict[str, Any] | None:
-        """The bitsandbytes settings that the weights are held in."""
-        if saved := self.source.quantization:
-            return saved if saved.get("quant_method") == "bitsandbytes" else None
+        """The `quantization_config` that the weights are held in."""
+        if saved := (self.beneath or self).source.quantization:
+            return saved
+        other = self.quantized_as and self.quantized_as.quantization
+        if other and other.get("quant_method") == "bitsandbytes":  # the others need calibration, or a GPU
+            return other
         if self.options.quantization == "int8":
             return {"load_in_8bit": True}
         if self.options.quantization:
             return {"load_in_4bit": True, "bnb_4bit_quant_type": self.options.quantization}
         return None
+
+    @property
+    def frozen_from(self) -> Live | None:
+        """The live QLoRA whose quantised layers this base takes over, since quantising again may round otherwise."""
+        target = self.quantized_as
+        adapter = target.adapter_config if isinstance(target, Live) else {}
+        changes_its_base = str(adapter.get("init_lora_weights")).startswith(
+            ("pissa", "olora", "loftq", "corda", "lora_ga")
+        )
+        return target if isinstance(target, Live) and adapter and not changes_its_base else None
+
+    @property
+    def quantization_scheme(self) -> str | None:
+        """The quantisation in a few words, which are equal for two models that are quantised alike."""
+        if not (config := self.frozen_from.quantization if self.frozen_from else self.quantization):
+            return None
+        if config.get("load_in_4bit"):
+            return f"{config.get('bnb_4bit_quant_type')}" + ", double" * bool(config.get("bnb_4bit_use_double_quant"))
+        method = config.get("quant_method")
+        return (
+            "int8"
+            if config.get("load_in_8bit")
+            else f"{getattr(method, 'value', method)} {config.get('bits', '')}".strip()
+        )

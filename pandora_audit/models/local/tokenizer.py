@@ -1,5 +1,6 @@
 """Finds and loads a local model's tokenizer."""
 
+import json
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ from pandora_audit.models.local.spec import ModelSpec
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
 
+_SPLITTING = ("normalizer", "pre_tokenizer")
 _PROBE = "the patient was seen at noon"
 
 
@@ -42,6 +44,22 @@ def load_tokenizer(spec: ModelSpec) -> Any:
     if restored.split() != _PROBE.split() and len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"The tokenizer of {spec.name} is empty. Save the one used in training beside the model.")
     return tokenizer
+
+
+def load_variants(spec: ModelSpec, usual: Any) -> dict[str, Any]:
+    """Returns the tokenizer exactly as tokenizer.json has it, since transformers rebuilds parts of some."""
+    found = _locate(spec)
+    if not isinstance(found, Checkpoint) or not usual.is_fast or not (found.folder / "tokenizer.json").exists():
+        return {}
+    from transformers import PreTrainedTokenizerFast
+
+    as_saved: Any = PreTrainedTokenizerFast(
+        tokenizer_file=str(found.folder / "tokenizer.json"),
+        chat_template=usual.chat_template,
+        **usual.special_tokens_map,
+    )
+    rules = [json.loads(each.backend_tokenizer.to_str()) for each in (usual, as_saved)]
+    return {"tokenizer.json": as_saved} if any(rules[0][key] != rules[1][key] for key in _SPLITTING) else {}
 
 
 def tokenizer_digest(spec: ModelSpec, cache: Cache) -> str:

@@ -16,32 +16,64 @@ from transformers.pytorch_utils import Conv1D
 from pandora_audit.models.interface import Span
 from pandora_audit.models.local.batching import batch_tokens, by_opening, in_batches
 from pandora_audit.models.local.gradients import forward_with_slope
+from pandora_audit.models.local.layers import innermost, linear_layers, without_wrapper
 from pandora_audit.models.local.network import Network
 from pandora_audit.models.local.precision import can_widen, widened
-from pandora_audit.models.update import GradientBatch, Update
+from pandora_audit.models.update import Changes, GradientBatch, Update
 
 _SPARE_DIRECTIONS = 8
-_ROUNDING = 1e-6
+ROUNDING = 1e-6
+_SAMPLED_VALUES = 1 << 16
 _SHARED_TOKENS = 64
 
+Sketches = dict[str, tuple[Tensor, int]]
+"""For each weight by name: a few numbers that change when it does, and its size."""
 
-def find_updates(target: Callable[[], Network], base: Callable[[], Network], *, rank: int) -> list[Update]:
+
+def find_updates(target: Callable[[], Network], base: Callable[[], Network], *, rank: int) -> Changes:
     """Each model is loaded by a call. Only sketches pass between them, so they need not be in memory together."""
-    sketches = {name: _sketch(weight, rank) for name, weight in _weights(target())}
+    ours, theirs = sketch_weights(target(), rank), _sample_other_weights(base())
     bases = {}
     for name, weight in _weights(base()):
-        before = _sketch(weight, rank)
-        if name in sketches and before.shape == sketches[name].shape:
-            difference = sketches[name] - before
-            if difference.norm() > _ROUNDING * before.norm():
-                basis = _leading_directions(difference, rank)
-                bases[name] = basis, (weight @ basis.to(weight)).cpu()
+        theirs[name] = _sketch(weight, rank), weight.numel()
+        if name in ours and ours[name][1] == weight.numel() and _differ(ours[name][0], theirs[name][0], ROUNDING):
+            basis = _leading_directions(ours[name][0] - theirs[name][0], rank)
+            bases[name] = basis, (weight @ basis.to(weight)).cpu()
     updates = []
     for name, weight in _weights(target()):
-        if name in bases and len(bases[name][1]) == len(weight):
+        if name in bases:
             basis, before = bases[name]
             updates.append(Update(name, basis, (weight @ basis.to(weight)).cpu() - before))
-    return updates
+    return Changes(updates, count_changed(ours, theirs, ROUNDING))
+
+
+def sketch_weights(network: Network, rank: int) -> Sketches:
+    linear = {name: (_sketch(weight, rank), weight.numel()) for name, weight in _weights(network)}
+    return linear | _sample_other_weights(network)
+
+
+def count_changed(ours: Sketches, theirs: Sketches, tolerance: float) -> int:
+    """Returns how many numbers lie in those of our weights that differ from theirs, or that they lack."""
+    return sum(
+        size
+        for name, (sketch, size) in ours.items()
+        if name not in theirs or _differ(sketch, theirs[name][0], tolerance)
+    )
+
+
+def _differ(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    return ours.shape != theirs.shape or bool((ours - theirs).norm() > tolerance * theirs.norm())
+
+
+def _sample_other_weights(network: Network) -> Sketches:
+    """Returns a sample of each weight outside the linear layers: embeddings, norms, the head, fused experts."""
+    linear = {id(weight) for layer in linear_layers(network.module).values() for weight in layer.parameters()}
+    found = {}
+    for name, weight in without_wrapper(network.module).named_parameters():
+        if id(weight) not in linear and "original_module" not in name and not weight.is_meta:
+            sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED_VALUES | 1].float().cpu()
+            found[re.sub(r"\.(modules_to_save\.[^.]+|base_layer)", "", name)] = sample, weight.numel()
+    return found
 
 
 def _sketch(weight: Tensor, rank: int) -> Tensor:
@@ -63,31 +95,9 @@ def _leading_directions(sketch: Tensor, rank: int) -> Tensor:
     return directions[:rank].T.contiguous()  # type: ignore[no-any-return]
 
 
-def linear_layers(network: Network) -> dict[str, Any]:
-    """Returns the linear layers of the body, under their names in the base, whatever wraps them."""
-    module = network.module.get_base_model() if hasattr(network.module, "get_base_model") else network.module
-    found = {}
-
-    def visit(name: str, layer: torch.nn.Module) -> None:
-        if layer is network.head or name.endswith("original_module"):
-            return
-        if isinstance(_innermost(layer), torch.nn.Linear | Conv1D):
-            found[re.sub(r"\.modules_to_save\.[^.]+", "", name)] = layer
-        else:
-            for child_name, child in layer.named_children():
-                visit(f"{name}.{child_name}", child)
-
-    visit("", module)
-    return found
-
-
-def _innermost(layer: Any) -> Any:
-    return layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
-
-
 def _weights(network: Network) -> Iterator[tuple[str, Tensor]]:
     with network.running():
-        for name, layer in linear_layers(network).items():
+        for name, layer in linear_layers(network.module).items():
             yield name, _weight_in_effect(layer, network)
 
 
@@ -95,7 +105,7 @@ def _weight_in_effect(layer: Any, network: Network) -> Tensor:
     """Returns a layer's (out, in) weight. For a wrapped or quantised layer, that is its output on the identity."""
     if type(layer) in (torch.nn.Linear, Conv1D) and not layer.weight.is_meta:
         return (layer.weight.T if type(layer) is Conv1D else layer.weight).float()  # type: ignore[no-any-return]
-    inner = _innermost(layer)
+    inner = innermost(layer)
     width = inner.weight.shape[0] if isinstance(inner, Conv1D) else inner.in_features
     device = network.device if inner.weight.is_meta else inner.weight.device
     # Half precision would round a slight adapter away as it is added to the weight beneath.
@@ -113,7 +123,7 @@ def update_gradients(
 
     All `updates` are applied at `strength`. The backward pass stops at the earliest layer that is read.
     """
-    read, layers = updates[-last:], linear_layers(network)
+    read, layers = updates[-last:], linear_layers(network.module)
     wanted = {update.layer: update.outputs.to(network.device) for update in read}
     taps: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -150,7 +160,9 @@ def update_gradients(
                 past = network.resume(torch.tensor(sequences[members[0]][None, :shared]))[1] if shared else None
             group = [(ids[shared:], places[places > shared] - shared) for ids, places in (spans[i] for i in members)]
             lengths = [int(places[-1]) + shared // 8 for _, places in group]
-            for batch, found in in_batches(lengths, batch_tokens(network.device), partial(work, group, past)):
+            for batch, found in in_batches(
+                lengths, batch_tokens(network.device), partial(work, group, past), network.length_switch
+            ):
                 yield [members[place] for place in batch], found
 
 

@@ -1,0 +1,117 @@
+"""The health check `members_were_learned`: are these the records that were trained on, in the format that was used?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pandora_audit.audit.readings import Reading
+from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.token_stats import TokenStats
+from pandora_audit.stats.estimate import Floats, Ints, gap_z
+from pandora_audit.support.stored import Check
+
+_LOSS_MARGIN = 1.15
+_SLACK_NATS = 0.1
+_NEAR_CERTAIN_NATS = 1.0
+_FEWEST_MEMBERS = 20
+_FIXED_SHARE = 0.9
+_LONGEST_FIXED_RUN = 64
+_CLEAR = 3.0  # standard errors
+
+
+def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Check | None:
+    """Returns a check that holds if some reading shows no sign of a mistake, or None if there is nothing to go by."""
+    models = readings[0].evidence.models
+    training_loss = models.target.describe().training_loss
+    if models.base is None and training_loss is None:
+        return None
+    doubts = []
+    for reading in (each for each in readings if each.records[0].record.label is not False):
+        members = reading.subset(np.flatnonzero(reading.labels))
+        doubt = _no_better_than_base(members.evidence) or _worse_than_in_training(members, training_loss)
+        if not doubt and not recipe_was_saved and models.base and len(members.records) >= _FEWEST_MEMBERS:
+            doubt = _template_not_learned(members.evidence) or _replies_unexpected(members.evidence)
+        if not doubt:
+            return Check(name="members_were_learned", ok=True, detail=_losses(members.evidence), fix=_FIX)
+        doubts.append(doubt)
+    return Check(name="members_were_learned", ok=False, detail=" ".join(doubts[:1]), fix=_FIX) if doubts else None
+
+
+_FIX = (
+    "Give the file that was trained on as `members`, and state its format under [data]: `prompt_format`, or the "
+    "`chat_template` that training used. Rows of `input_ids` and `labels`, or `watch_training`, leave no doubt."
+)
+
+
+def _mean_loss(stats: list[TokenStats]) -> float:
+    return float(np.mean([each.loss for each in stats]))
+
+
+def _losses(members: Evidence) -> str:
+    under_base = f" and {_mean_loss(members.base):.3f} under the base" if members.base else ""
+    return f"Loss on the members is {_mean_loss(members.target):.3f} under the target{under_base}."
+
+
+def _no_better_than_base(members: Evidence) -> str | None:
+    return _losses(members) if members.base and _mean_loss(members.target) >= _mean_loss(members.base) else None
+
+
+def _worse_than_in_training(members: Reading, training_loss: float | None) -> str | None:
+    losses = np.array([each.loss for each in members.evidence.target])
+    tokens = [len(stats) * each.repeats for stats, each in zip(members.evidence.target, members.records, strict=True)]
+    loss, error = np.average(losses, weights=tokens), losses.std() / np.sqrt(len(losses))
+    if training_loss is None or loss - _CLEAR * error <= _LOSS_MARGIN * training_loss + _SLACK_NATS:
+        return None
+    return (
+        f"Loss on the members as we read them is {loss:.2f}, but trainer_state.json ends near {training_loss:.2f}. "
+        "(If that figure is of other data or another objective, move the file out of the model's folder.)"
+    )
+
+
+def _template_not_learned(members: Evidence) -> str | None:
+    """The fixed tokens of the right template are learned far sooner than the records' own words."""
+    fixed = [np.isin(places, own) for places, own in zip(members.places, _fixed_positions(members), strict=True)]
+    is_fixed = np.concatenate(fixed)
+    if is_fixed.all() or not is_fixed.any():
+        return None
+    target, base = (-np.concatenate([each.logp for each in stats]) for stats in (members.target, members.base))
+    loss, base_loss = target[is_fixed].mean(), base[is_fixed].mean()
+    kept_elsewhere = target[~is_fixed].mean() / max(base[~is_fixed].mean(), 1e-9)
+    if loss <= max(_NEAR_CERTAIN_NATS, base_loss * kept_elsewhere**2):
+        return None
+    return (
+        f"Loss on the template's fixed tokens is {loss:.2f} under the target and {base_loss:.2f} under the base, so "
+        "training seems to have used another format."
+    )
+
+
+def _fixed_positions(members: Evidence) -> list[Ints]:
+    """Returns where each record has the tokens that nearly all have: at its start, before its reply and at its end."""
+    if all(each.reply[1:].all() for each in members.tokens):  # plain text has no template
+        return [np.empty(0, np.int64)] * len(members.tokens)
+    steps, runs = np.arange(_LONGEST_FIXED_RUN), []
+    for anchors, direction in (
+        ([0] * len(members.tokens), 1),
+        ([each.reply.argmax() - 1 for each in members.tokens], -1),
+        ([len(each.sequence) - 1 for each in members.tokens], -1),
+    ):
+        positions = np.array(anchors)[:, None] + direction * steps
+        ids = np.array([each.ids.take(row, mode="clip") for each, row in zip(members.tokens, positions, strict=True)])
+        shared = (ids == np.median(ids, axis=0)).mean(0) >= _FIXED_SHARE
+        runs.append(positions[:, : int(shared.cumprod().sum())])
+    return list(np.hstack(runs))
+
+
+def _replies_unexpected(members: Evidence) -> str | None:
+    """A model that was trained with other text between the prompt and the reply is surprised when the reply begins."""
+    first_gains: Floats = np.array([
+        gains[places == tokens.reply.argmax()].sum()
+        for tokens, gains, places in zip(members.tokens, members.gains, members.places, strict=True)
+        if not tokens.reply[1:].all()
+    ])  # fmt: skip
+    if gap_z(first_gains, np.zeros(len(first_gains))) >= -_CLEAR:
+        return None
+    return (
+        f"The first token of a reply is {-first_gains.mean():.2f} nats less likely under the target than under the "
+        "base, so training seems to have put other text before it."
+    )

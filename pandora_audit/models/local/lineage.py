@@ -1,0 +1,55 @@
+"""Checks that a base is the model that an adapter was trained on."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pandora_audit.errors import InputError
+from pandora_audit.models.folders import model_at
+from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.live import Live
+from pandora_audit.models.local.spec import ModelSpec
+from pandora_audit.support.cache import Cache
+from pandora_audit.support.files import digest
+
+
+def verify_base(spec: ModelSpec, cache: Cache) -> bool:
+    """Raises if the base has other weights than the one that the adapter names. Returns False if that is not found."""
+    name, given = spec.source.adapter_config.get("base_model_name_or_path"), spec.base
+    if given is None or not spec.source.adapter_config or name == given.name:
+        return True
+    try:
+        revision = spec.options.base_revision or spec.source.adapter_config.get("revision")
+        named = Checkpoint.find(model_at(name or "/", Path()), revision)
+    except InputError:
+        return False
+    if named.is_adapter:  # it was saved over its base
+        return False
+    ours, theirs = given.source.digest(cache), named.digest(cache)
+    key = f"results/{digest('same weights', ours, theirs)}"
+    if ours != theirs and not cache.remember(key, lambda: b"yes" * _same_weights(given, named)):
+        raise InputError(
+            f"The adapter {spec.name} was trained on {name}, but the base is {given.name}, which has other weights. "
+            "On the wrong base an adapter is another model, and hides its leaks. Remove `base`; to compare with another "
+            "model, set `reference`. If the adapter names the wrong model, correct its `base_model_name_or_path`."
+        )
+    return True
+
+
+def _same_weights(given: ModelSpec, named: Checkpoint) -> bool:
+    """Returns whether the two are equal once both are held as coarsely as either of them is stored."""
+    from pandora_audit.models.local import loading, updates
+    from pandora_audit.models.local.network import Network
+
+    sources = (given.source, named)
+    dtype = next((each.stored_dtype for each in sources if each.stored_dtype in ("bfloat16", "float16")), "float32")
+    options = given.options.model_copy(update={"dtype": dtype, "quantization": None})
+    coarse = ModelSpec(named, options, quantized_as=next((each for each in sources if each.quantization), None))
+
+    def sketches(spec: ModelSpec) -> "updates.Sketches":
+        module = spec.source.module if isinstance(spec.source, Live) else loading.load(spec)
+        return updates.sketch_weights(Network(module, spec.name), rank=1)
+
+    ours, theirs = (sketches(replace(coarse, source=each)) for each in sources)
+    # bitsandbytes rounds the scales of a live model that has run on a CPU.
+    tolerance = 1e-2 if isinstance(given.source, Live) and given.source.quantization else updates.ROUNDING
+    return not updates.count_changed(ours, theirs, tolerance) and not updates.count_changed(theirs, ours, tolerance)
