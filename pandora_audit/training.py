@@ -61,6 +61,8 @@ def _recipe(trainer: Any) -> Recipe:
     if not hasattr(args, "assistant_only_loss"):
         return Recipe()
     loss: Any = "assistant" if args.assistant_only_loss else "completion" if trainer.completion_only_loss else "all"
+    if loss == "completion" and not _masks_any(trainer.train_dataset):
+        loss = "all"  # TRL ignores `completion_only_loss` for rows that have no completion.
     template = getattr(trainer, "chat_template", None) or trainer.processing_class.chat_template
     # Packing with "bfd" drops the end of a long row. The other strategies carry it over into another sequence.
     cuts = not args.packing or getattr(args, "packing_strategy", "wrapped") == "bfd"
@@ -72,6 +74,11 @@ def _recipe(trainer: Any) -> Recipe:
         dataset_text_field=args.dataset_text_field,
         chat_template=template if isinstance(template, str) else None,
     )
+
+
+def _masks_any(dataset: Any) -> bool:
+    """Returns False if the first examples of a prepared dataset have labels, and none of those is masked."""
+    return any("labels" not in each or min(each["labels"]) < 0 for each in islice(dataset or [{}], _BATCH))
 
 
 def _mark(model: Any) -> WeightMark | None:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,7 +49,7 @@ def split(
 
     paths = _unused(out / "members.jsonl", out / "holdout.jsonl")
     found = splitting.split(_records(data, config, columns, ignore, group), holdout, seed)
-    with _exit_on_signals():
+    with _cleaning_up_on_signals():
         sides = [json_lines(found.rows(holdout=side)) for side in (False, True)]
         write_together(dict(zip(paths, sides, strict=True)), private=paths)
     typer.echo(printable(f"Wrote {found.members:,} rows to {paths[0]} and {found.holdout:,} to {paths[1]}."))
@@ -96,7 +95,7 @@ def canaries(
     records = Records([]) if data is None else _records(data, config, columns, ignore, None)
     template = PLAIN_TEMPLATE if data is None else template_like(records)
     file = CanaryFile.generate(template, count, tuple(repeats or REPEATS), seed)
-    with _exit_on_signals():
+    with _cleaning_up_on_signals():
         rows = json_lines(planted_rows(records, file, seed))
         write_together({planted: rows, secrets: file.model_dump_json(indent=1) + "\n"}, private=[planted])
     added = sum(canary.repeats for canary in file.canaries)
@@ -108,18 +107,26 @@ def canaries(
 
 
 @contextmanager
-def _exit_on_signals() -> Iterator[None]:
-    """Turns a request to terminate into an exception, so that half-written files of training text are removed."""
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """Lets the block remove its half-written files of training text before a request to terminate takes effect."""
     names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    received: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise SystemExit
+
     for number in fatal:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        signal.signal(number, interrupt)
     try:
         yield
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _unused(*paths: Path) -> tuple[Path, ...]:

@@ -42,8 +42,15 @@ def standard_role(turn: Message) -> str:
 
 def is_ignored(name: str, recipe: Recipe) -> bool:
     """Returns whether `ignore` names this role or key of a message. The names for reasoning stand for each other."""
+    if not recipe.ignore or not _is_optional(name):
+        return False
     names = REASONING_KEYS if name in REASONING_KEYS else (column_key(name),)
     return any(column_key(entry).rpartition(".")[2] in names for entry in recipe.ignore)
+
+
+def _is_optional(name: str) -> bool:
+    """Returns False for what makes up a chat, which a column of the same name in `ignore` must not take away."""
+    return STANDARD_ROLES.get(str(name).lower(), name) not in ("role", "content", "user", "assistant")
 
 
 def with_arguments(turn: Message, *, parsed: bool) -> Message:
@@ -128,14 +135,16 @@ class Chat:
         times = Counter(piece for _, _, piece in wanted)
         changed = [(turn, key, piece) for turn, key, piece in wanted if text.count(piece.strip()) < times[piece]]
         letters = _letters(text) if changed else ""  # a template may escape or respace what it keeps
-        for turn, key, piece in changed:
+        for turn, key, piece in sorted(changed, key=lambda each: each[1] in ("user", "assistant")):
             if letters.count(_letters(piece)) < times[piece]:
-                where = "" if turn is None else f" in turn {turn + 1}"
-                field = f"`{printable(key)}`" if is_known_name(key, self.recipe) or key in STANDARD_ROLES else "role"
+                known = is_known_name(key, self.recipe) or key in STANDARD_ROLES
+                what = f"the `{printable(key)}` text" if known else "the text, under a role that it does not know,"
+                where = "" if turn is None else f", turn {turn + 1}"
                 return LostWordsError(
-                    f"The chat template drops the {field} text of {self.name}{where}, so a leak of it would be missed. "
-                    "If it was trained on, set `chat_template` or `prompt_format` under [data] to what training used. "
-                    f"If training dropped it too, add {'the role' if field == 'role' else field} to `ignore`."
+                    f"The chat template drops {what} of {self.name}{where}, so a leak of it would be missed. If it was "
+                    "trained on, set `chat_template` or `prompt_format` under [data] to what training used."
+                    + " If training dropped it too, add its name to `ignore`."
+                    * _is_optional(key)
                 )
         return None
 
@@ -147,12 +156,13 @@ class Chat:
         """Returns where in `text` a turn lies, from the end of its header to the end of its closing marker."""
         before, text = self.turns[:place], self.text
         # Some templates write a turn differently until a later user turn follows, so fillers stand in for those.
-        user, assistant = ({"role": role, "content": _FILLER} for role in ("user", "assistant"))
-        opening = self.prompt(place) if standard_role(self.turns[place]) == "assistant" else self._render(before)
+        user = {"role": "user", "content": _FILLER}
+        role = self.turns[place]["role"]
+        opening = self.prompt(place) if role == "assistant" else ""
         start = _shared(opening, text)
         if start < len(opening) or not opening:
-            fillers = [assistant, user] if standard_role(self.turns[place]) == "assistant" else [user]
-            start = max(start, _shared(self._render([*before, *fillers]), text))
+            fillers = [{"role": role, "content": _FILLER}] + [user] * (role != "user")
+            start = max(start, _shared(self._render([*before, *fillers]) or self._render(before), text))
         alone = text if place == len(self.turns) - 1 else self._render(self.turns[: place + 1])
         end = _shared(alone, text)
         if end < len(alone) or not alone:
@@ -172,7 +182,8 @@ class Chat:
         text, done, moved = "", 0, {}
         for place, (start, end) in spans.items():
             body, header = self.text[start:end], self.text[max(0, start - 12) : start]
-            opening, alone = self.prompt(place), self._render(self.turns[: place + 1])
+            is_reply = self.turns[place]["role"] == "assistant"
+            opening, alone = (self.prompt(place), self._render(self.turns[: place + 1])) if is_reply else ("", "")
             opened = _shared(opening, alone)
             unscored = ""
             if opened < len(opening) and place == len(self.turns) - 1 and opened == start:

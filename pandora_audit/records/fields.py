@@ -1,7 +1,7 @@
 """Accounts for the fields of a row that are not read, and decides which field names may be shown."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from pandora_audit.errors import printable
@@ -11,19 +11,21 @@ FieldPath = tuple[tuple[Any, int], ...]
 """The keys that lead from a row to a value in it, each with its position among its siblings, counted from 1."""
 
 # A key can be data, such as a person's name. It is shown only if it is made of these words.
-_FIELD_WORD = re.compile(
-    r"(?:abstract|account|address|age|agent|amount|analysis|annotation|answer|argument|arg|article|assistant|at|"
-    r"attention|audio|author|body|call|caption|case|category|channel|chat|chosen|citation|class|code|column|comment|"
-    r"completion|config|content|context|conversation|count|country|created|customer|data|dataset|date|declaration|"
-    r"description|detail|developer|diagnosis|dialog|dialogue|doc|document|email|example|explanation|extra|feedback|"
-    r"field|file|from|function|gpt|group|header|history|human|id|idx|image|index|info|inline|input|instruction|"
-    r"internal|key|kind|kto|kwarg|label|lang|language|length|mask|message|meta|metadata|model|name|no|non|note|number|"
-    r"observation|original|output|paragraph|part|passage|patient|phone|plan|preferred|priority|private|problem|prompt|"
-    r"query|question|rating|rationale|raw|reason|reasoning|record|redacted|reference|refusal|rejected|reply|request|"
-    r"resolution|response|result|review|role|row|schema|score|section|segment|sentence|session|signature|solution|"
-    r"source|speaker|split|status|subject|summary|system|tag|target|task|template|test|text|thinking|thought|ticket|"
-    r"time|timestamp|title|tool|topic|train|training|transcript|translation|turn|type|updated|url|use|user|uuid|"
-    r"validation|value|version|video|weight)s?"
+_FIELD_WORDS = frozenset(
+    """
+    abstract account address age agent amount analysis annotation answer arg argument article assistant at attention
+    audio author body call caller caption case category channel chat chosen citation class client clinician code
+    column comment completion config content context conversation count country created critic customer data dataset
+    date declaration description detail developer diagnosis dialog dialogue doc doctor document email example
+    explanation extra feedback field file from function gpt group header history human id idx image index info
+    inline input instruction internal key kind kto kwarg label lang language length mask message meta metadata model
+    name narrator no non note number nurse observation original output paragraph part passage patient phone plan
+    preferred priority private problem prompt query question rating rationale raw reason reasoning record redacted
+    reference refusal rejected reply request resolution response result review role row schema score section segment
+    sentence session signature solution source speaker split status student subject summary system tag target task
+    teacher template test text thinking thought ticket time timestamp title tool topic train training transcript
+    translation turn type updated url use user uuid validation value version video weight
+    """.split()  # noqa: SIM905
 )
 _MEDIA = re.compile(r"(input_)?(image|audio|video)(s|_url)?|(inline|file)_?data")
 _DATE_WORD = re.compile(
@@ -43,11 +45,14 @@ def is_known_name(name: object, recipe: Recipe) -> bool:
     """Returns whether `name` is a common field name, or one that the user wrote in the recipe."""
     key = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)))
     words = re.sub(r"_?\d\d?$", "", key).split("_")
-    return (len(words) <= 3 and all(map(_FIELD_WORD.fullmatch, words))) or column_key(name) in recipe.field_names()
+    common = len(words) <= 3 and all(word in _FIELD_WORDS or word.removesuffix("s") in _FIELD_WORDS for word in words)
+    return common or column_key(name) in recipe.field_names()
 
 
 def is_prose(text: str) -> bool:
     """Returns whether `text` is more than an id, a date or a short label."""
+    if len(text) < 8:
+        return False
     if len(text) > _LONGEST_LABEL:
         return True
     if not text.isascii() and len(_UNSPACED_LETTER.findall(text)) >= 10:
@@ -101,12 +106,16 @@ class Unread:
         dotted = "".join(f".{column_key(key)}" for key, _ in path) + "."
         return any(f".{name}." in dotted for name in self._ignored)
 
+    def is_media(self, path: FieldPath) -> bool:
+        """Returns whether a field is one for an image, audio or video, and `ignore` does not name it."""
+        return bool(_MEDIA.fullmatch(column_key(path[-1][0]))) and not self.ignores(path)
+
     def add(self, path: FieldPath, value: object) -> None:
-        """Lists a field as left out, and refuses an image, audio or video that `ignore` does not name."""
+        """Lists a field as left out, unless it holds an image, audio or video, which is refused."""
         if path in self._listed:
             return
-        if _MEDIA.fullmatch(column_key(path[-1][0])) and not self.ignores(path):
-            if isinstance(value, str | list) and not value:
+        if self.is_media(path):
+            if isinstance(value, Sized) and not len(value):
                 return
             raise RowError(
                 f"has an image, audio or video in `{self.name(path)}`. Only text can be audited, and a model that was "

@@ -11,6 +11,7 @@ _RENAMED = {"from": "role", "value": "content", "parts": "content", "training_de
 _TRAIN_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")
 _CALLS = ("tool_use", "toolUse", "functionCall", "function_call")
 _RESULTS = ("tool_result", "toolResult", "functionResponse", "function_response")
+_ID_KEYS = ("id", "toolUseId", "tool_use_id")
 _THOUGHTS = ("thinking", "reasoning", "reasoningContent")
 
 
@@ -58,12 +59,12 @@ def _read_turn(turn: Mapping[Any, Any], path: FieldPath, unread: Unread) -> list
             message["train"] = bool(value) != (name == "masked")
         elif name == "function_call" and not turn.get("tool_calls"):
             message["tool_calls"] = [{"type": "function", "function": value}]
+        elif name == "train_detail" and not isinstance(value, list):
+            raise RowError("has a message whose `train_detail` is not a list")
         elif name in MESSAGE_KEYS and name not in message and name != "train":
             message[name] = value
             if name == "content":
                 content_path = (*path, (key, position))
-            elif unread.ignores((*path, (key, position))):
-                unread.add((*path, (key, position)), value)
         else:
             unread.leave_out((*path, (key, position)), value)
             if name not in MESSAGE_KEYS:
@@ -109,7 +110,7 @@ def _read_parts(message: Message, path: FieldPath, unread: Unread) -> list[Messa
             continue
         read = {text for _, text in strings(kept)}
         for place, text in strings(part, path):
-            if text not in read:
+            if text not in read and place[-1][0] not in _ID_KEYS:
                 # A signature is a long opaque string that vouches for the reasoning.
                 signature = str(place[-1][0]).lower().endswith("signature") and " " not in text
                 unread.leave_out(place, "" if signature else text)
@@ -139,7 +140,7 @@ def _result(content: object, path: FieldPath, unread: Unread) -> str:
 
 
 def _call_id(body: Mapping[str, Any], key: str) -> dict[str, Any]:
-    found = _first(body, "id", "toolUseId", "tool_use_id")
+    found = _first(body, *_ID_KEYS)
     return {key: found} if found else {}
 
 

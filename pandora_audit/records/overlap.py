@@ -2,7 +2,7 @@
 
 A text is reduced to its words, without case or punctuation, and cut into shingles: the 16 bytes from each word's start.
 An indexed record occurs in another that has the same words, or 70% of its shingles. It occurs in a set of others if
-rows that each share a long part of it hold 80% of its shingles between them, as overlapping chunks of one document do.
+rows that each share a part of it hold 75% of its shingles between them, as overlapping chunks of one document do.
 Shingles that many indexed records share (a system prompt, a form's headings) are left out, since they say nothing about
 any one record. A record with a reply must also share 70% of the reply's words: one question with two answers is two
 records.
@@ -20,28 +20,26 @@ from pandora_audit.records.record import Record
 from pandora_audit.stats.estimate import Bools, Ints
 
 CONTAINED = 0.7
-_COVERED = 0.8  # not all, since the shingles that span the seam between two rows are in neither
-_PART = 0.2
+_COVERED = 0.75  # not all, since the shingles that span the seam between two rows are in neither
+_PART = 0.2  # the least share, of the record or of the other text, that counts as a part
 _FEWEST_SHINGLES = 5
-_FEWEST_SHINGLES_IN_A_PART = 8
+_LONG_PART = 24  # shingles. A shorter part may be a sentence that people often write.
 _MOST_ROWS_WITH_A_PART = 8  # A passage that more training rows have is a stock phrase.
 _MOST_SHINGLES = 1024  # A longer record is judged by a sample of this many, which bounds the index's memory.
 _CHUNK_BYTES = 1 << 20
 _SHINGLE_BYTES = 16
 _FILTER_BITS = 24
 _MOST_SHARERS = 40
+_TYPOGRAPHY = "\u00a0\u2013\u2014\u2018\u2019\u201c\u201d"
 _PUNCTUATION_TO_SPACE = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256))
 
 
 def words(text: str) -> bytes:
     """Returns the words of `text` in lower case, with one space between them."""
     if not text.isascii():
-        text = text.translate(_TYPOGRAPHY) if any(mark in text for mark in _MARKS) else text
+        for mark in _TYPOGRAPHY:
+            text = text.replace(mark, " ")
     return b" ".join(text.lower().encode(errors="replace").translate(_PUNCTUATION_TO_SPACE).split())
-
-
-_MARKS = "\u00a0\u2013\u2014\u2018\u2019\u201c\u201d"
-_TYPOGRAPHY = dict.fromkeys(map(ord, _MARKS), " ")
 
 
 def chunked(texts: Iterable[bytes]) -> Iterator[list[bytes]]:
@@ -93,18 +91,23 @@ class OverlapIndex:
     def found_in(self, texts: Iterable[bytes]) -> Bools:
         """Returns which indexed records occur in `texts`, within one of them or spread over several."""
         found = np.zeros(len(self.records), bool)
-        # For each shingle of each record, how many texts have it within a long part of that record.
+        # For each shingle of each record, how many texts have it within a part of that record.
         holders = np.zeros(self._shingles_of.nnz, np.int64)
         unanswered: dict[int, set[bytes]] = {}
         counted: set[int] = set()
         reply_words = cache(self._reply_words)
+        own_words = cache(lambda indexed: words(self.records[indexed].full_text))
         for chunk in chunked(texts):
             present, shared, lengths = self._compare(chunk)
             found[self._matches(chunk, shared)[1]] = True
             estimated = shared.data * self._weights[shared.col]
-            long = (estimated >= _FEWEST_SHINGLES_IN_A_PART) & ~found[shared.col]
-            long &= (shared.data >= _PART * self._sizes[shared.col]) | (estimated >= _PART * lengths[shared.row])
-            for place, indexed in zip(shared.row[long].tolist(), shared.col[long].tolist(), strict=True):
+            part = (estimated >= _FEWEST_SHINGLES) & ~found[shared.col]
+            part &= (shared.data >= _PART * self._sizes[shared.col]) | (estimated >= _PART * lengths[shared.row])
+            for place, indexed, size in zip(
+                *(each[part].tolist() for each in (*shared.coords, estimated)), strict=True
+            ):
+                if size < _LONG_PART and not _adjoin(chunk[place], own_words(indexed)):
+                    continue
                 if (pair := xxhash.xxh3_64_intdigest(chunk[place], indexed)) in counted:
                     continue  # a copy of an earlier text
                 counted.add(pair)
@@ -147,6 +150,15 @@ class OverlapIndex:
 
     def _reply_words(self, indexed: int) -> set[bytes]:
         return set(words(self.records[indexed].reply).split())
+
+
+def _adjoin(text: bytes, record: bytes) -> bool:
+    """Returns whether `text` lies within `record`, or the end of one is the beginning of the other."""
+    for first, second in ((text, record), (record, text)):
+        start = first.find(second[:_SHINGLE_BYTES])
+        if start > 0 and second.startswith(first[start:]):
+            return True
+    return text in record
 
 
 def _slot(hashes: NDArray[np.uint64]) -> Ints:

@@ -52,8 +52,11 @@ class Record:
         """The reasoning that the record's turns hold beside their content."""
         if self.shape == "text":
             return ""
-        found = (str(turn[key]) for turn in self.messages if len(turn) > 2 for key in REASONING_KEYS if key in turn)
-        return "\n".join(dict.fromkeys(found))
+        found: dict[str, None] = {}
+        for turn in self.messages:
+            if not turn.keys().isdisjoint(REASONING_KEYS):
+                found |= {str(turn[key]): None for key in REASONING_KEYS if key in turn}
+        return "\n".join(found)
 
     @property
     def full_text(self) -> str:
@@ -88,8 +91,10 @@ class Record:
     @property
     def messages(self) -> list[Message]:
         """The turns that the row gives as messages, in order."""
-        lists = (self.parts.get(key) for key in ("history", "messages", "prompt", "completion"))
-        return [turn for turns in lists if isinstance(turns, list) for turn in turns]
+        parts = self.parts
+        if isinstance(parts.get("prompt"), list):
+            return [*parts["prompt"], *parts["completion"]]
+        return list(parts.get("messages") or parts.get("history", ()))
 
     def _pieces(self) -> list[str]:
         pieces = []

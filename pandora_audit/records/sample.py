@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
-from pandora_audit.errors import InputError, Problems
+from pandora_audit.errors import InputError, Problems, printable
+from pandora_audit.records.chats import is_ignored
 from pandora_audit.records.overlap import OverlapIndex, words
 from pandora_audit.records.recipe import Recipe
-from pandora_audit.records.record import Record
+from pandora_audit.records.record import MESSAGE_KEYS, Record
 from pandora_audit.records.records import Records
 from pandora_audit.records.shapes import Shaper
 from pandora_audit.support.progress import Progress, silent
@@ -89,7 +90,15 @@ class _Reservoir:
             )
         distinct, counts = np.unique(self._identities, return_counts=True)
         repeats = counts[np.searchsorted(distinct, np.array(list(self._kept), np.uint64))].tolist()
-        read, left_out = len(self._identities) + self._empty, tuple(self._shaper.unread.names)
+        # A role or a key of a message that `ignore` names is kept, but a chat template may leave it out.
+        given = {
+            name
+            for record in self._kept.values()
+            for turn in record.messages
+            for name in (turn["role"], *turn.keys() & MESSAGE_KEYS)
+        }
+        ignored = sorted(printable(name) for name in given if is_ignored(name, self._shaper.recipe))
+        read, left_out = len(self._identities) + self._empty, tuple(self._shaper.unread.names | dict.fromkeys(ignored))
         return Drawn(list(self._kept.values()), repeats, read, self._empty, len(distinct), left_out=left_out)
 
     def most_repeated(self, count: int) -> Drawn:

@@ -29,6 +29,8 @@ class _Plan:
     """The path of each role."""
     watched: list[tuple[Any, FieldPath]]
     """The unread columns that must hold no prose."""
+    media: list[tuple[Any, FieldPath]]
+    """The columns for images, audio or video, which must be empty."""
 
 
 class Shaper:
@@ -65,6 +67,8 @@ class Shaper:
                     # Many datasets give the prompt, say, both in a column of its own and among the messages.
                     copy = column_key(column) in KNOWN_COLUMNS
                     self.unread.refuse_prose(path, value, read=record.text if copy else "")
+            for column, path in plan.media:
+                self.unread.add(path, row[column])
             return record
         except RowError as error:
             raise InputError(f"{source} row {number} {error}.") from None
@@ -99,13 +103,16 @@ class Shaper:
                     if not by_rule and not self.unread.ignores(path):
                         self.unread.refuse_prose(path, column)
                         watched.append((column, path))
-            plan = _Plan(columns, {role: paths[column] for role, column in columns.items()}, watched)
+            media = [(column, path) for column, path in watched if self.unread.is_media(path)]
+            plan = _Plan(columns, {role: paths[column] for role, column in columns.items()}, watched, media)
             if len(self._plans) < _MOST_PLANS:
                 self._plans[key] = plan
         return plan
 
     def _parts(self, values: dict[str, Any], paths: dict[str, FieldPath]) -> tuple[Shape, dict[str, Any]]:
         if "text" in values:
+            if len(values) == 1 and type(values["text"]) is str:
+                return "text", values
             texts = [_string(value, "text") for role, value in values.items() if role != "group"]
             return "text", {"text": "\n".join(texts)}
         if "input_ids" in values:
@@ -138,10 +145,13 @@ class Shaper:
         """Reads a prompt with its completion, or with the chosen side of a preference pair."""
         role = "completion" if "completion" in values else "chosen"
         prompt, reply = values.get("prompt"), values[role]
-        if not system and not isinstance(prompt, list) and not isinstance(reply, list):
+        stated = system or (isinstance(self.recipe.columns, dict) and "tools" in self.recipe.columns)
+        if not stated and not isinstance(prompt, list) and not isinstance(reply, list):
+            for name in extras:  # Only a chat template would write them.
+                self.unread.leave_out(paths[name], values[name])
             if "prompt" not in values:
                 return "text", {"text": _string(reply, role)}
-            return "completion", {"prompt": _string(prompt, "prompt"), "completion": _string(reply, role), **extras}
+            return "completion", {"prompt": _string(prompt, "prompt"), "completion": _string(reply, role)}
         before = self._turns(prompt, "user", paths.get("prompt", ()))
         after = self._turns(reply, "assistant", paths[role])
         if len(after) > 1 and after[0]["role"] != "assistant" and role == "chosen":  # the chosen side has the prompt

@@ -17,7 +17,6 @@ import xxhash
 
 from pandora_audit.errors import InputError, printable
 from pandora_audit.records import text_files
-from pandora_audit.records.layouts import KNOWN_COLUMNS
 from pandora_audit.records.recipe import Recipe, column_key
 from pandora_audit.records.tables import SEPARATORS, Cells, delimited_rows, find_separator, table_rows
 from pandora_audit.records.text_files import COMPRESSIONS, Rows, json_rows, line_rows, open_bytes, open_text
@@ -117,8 +116,8 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except UnicodeError:
         raise InputError(
-            f"{name} is not UTF-8 text, nor UTF-16 or Western European text from Excel. Save it as UTF-8, or give it "
-            "its true suffix."
+            f"{name} is not UTF-8 text, nor UTF-16 or Western European text from Excel, or it holds NUL bytes. "
+            "Save it as UTF-8, or give it its true suffix."
         ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         reason = getattr(error, "strerror", None) or "it is damaged, or not what its suffix says"
@@ -164,7 +163,7 @@ class File:
         separators = {".csv": SEPARATORS, ".tsv": "\t" + SEPARATORS, ".txt": "\t"}[self.suffix]
         with open_text(self.path, newline="") as file:
             separator, header = find_separator(file, separators, recipe)
-        named = header and (len(header) > 1 or column_key(header[0]) in KNOWN_COLUMNS)
+        named = header and (len(header) > 1 or column_key(header[0]) in {"text", *recipe.field_names()})
         numbered = any(name.startswith("column_") for name in recipe.field_names())
         if self.suffix == ".txt" and not (named or numbered or recipe.header):
             with open_text(self.path) as file:

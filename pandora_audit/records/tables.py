@@ -95,29 +95,35 @@ def table_rows(rows: Iterable[Cells], name: str, recipe: Recipe) -> Rows:
 
 
 def _header_place(rows: Sequence[Cells], recipe: Recipe) -> int | None:
-    """Returns the place of the header. Only the first row can be one, once any title rows are passed over."""
-    filled = [(place, cells) for place, cells in enumerate(rows) if _filled(cells)]
-    if recipe.header is False or not filled:
+    """Returns the place of the header. Only a title can come before it: a few rows that each fill fewer cells."""
+    filled = [place for place, cells in enumerate(rows) if _filled(cells)][:6]
+    numbered = any(re.fullmatch(r"column_\d+", name) for name in recipe.field_names())
+    if not filled or recipe.header is False or (numbered and not recipe.header):
         return None
-    # A title fills one cell of a table that has several, or stands apart from the table, above an empty row.
-    first = next((row for row in filled[:6] if _filled(row[1]) > 1), filled[0])
-    apart = [row for row in filled[1:4] if not _filled(rows[row[0] - 1])][:1]
-    wanted = KNOWN_COLUMNS | recipe.field_names()
-    alone = [filled[0]] if wanted.intersection(map(column_key, filled[0][1])) else []  # one column, or one name
-    for place, cells in [*alone, first, *apart]:
-        if _looks_like_header(cells, [other for other in rows[place:] if other != cells], recipe):
+    first = next((place for place in filled if _filled(rows[place]) > 1), filled[0])
+    # A title that has several cells, or stands above a table of one column, is set apart by an empty row.
+    apart = [place for place in filled[1:] if not _filled(rows[place - 1])][:1]
+    for place in sorted({filled[0], first, *apart}):
+        cells = rows[place]
+        narrower = all(_filled(above) < max(2, _filled(cells)) for above in rows[:place])
+        alone = _filled(cells) == 1 and column_key("".join(cells)) not in KNOWN_COLUMNS | recipe.field_names()
+        title = alone and (place != first or place != filled[0])
+        if narrower and not title and _looks_like_header(cells, rows[place:], recipe):
             return place
-    return first[0] if recipe.header else None
+    return first if recipe.header else None
 
 
-def _looks_like_header(cells: Cells, below: list[Cells], recipe: Recipe) -> bool:
-    """Returns whether a row has a name that the user gave, or else a common name and nothing that looks like data."""
+def _looks_like_header(cells: Cells, table: Sequence[Cells], recipe: Recipe) -> bool:
+    """Returns whether a row has a name that the user gave, or else common names that outweigh what looks like data."""
     if {column_key(cell) for cell in cells} & recipe.field_names():
         return True
-    named = [place for place, cell in enumerate(cells) if is_known_name(cell, recipe)]
-    recurring = [place for place in named if any(row[place : place + 1] == [cells[place]] for row in below)]
+    names = [
+        column_key(cell)
+        for place, cell in enumerate(cells)
+        if is_known_name(cell, recipe) and not any(row != cells and row[place : place + 1] == [cell] for row in table)
+    ]
     data = [cell for cell in cells if is_prose(cell) or cell.strip().isdigit()]
-    return len(named) - len(recurring) > len(data) / 2 + (len(data) > 0) / 2
+    return len(names) > len(data) and (2 * len(names) >= _filled(cells) or not KNOWN_COLUMNS.isdisjoint(names))
 
 
 def _column_names(header: Cells, name: str, recipe: Recipe) -> list[str]:

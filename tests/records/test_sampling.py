@@ -1,5 +1,8 @@
+import tracemalloc
+
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -92,3 +95,50 @@ def test_a_split_loses_no_row_and_leaves_no_overlap():
     assert (checked.overlapping, checked.shared_group) == (0, 0)
     assert found.returned > 0
     assert len(holdout) == found.holdout > 50
+
+
+def chunks(size, count=200):
+    words = tiny.texts(1, 5, size * count // 2)[0].split()
+    return [" ".join(words[start : start + size]) for start in range(0, len(words) - size, size // 2)]
+
+
+@pytest.mark.parametrize("size", [24, 200])
+def test_a_row_that_two_training_rows_cover_is_overlap(size):
+    rows = chunks(size)
+    half_seen = rows[-1].split()[size // 2 :] + tiny.texts(1, 6, size // 2)[0].split()
+    found = sample(rows[::2] * 12, [*rows[1:-1:2], " ".join(half_seen)]).holdout
+    assert texts_of(found) == [" ".join(half_seen)]
+
+
+def test_a_long_document_that_was_trained_on_in_chunks_is_overlap():
+    rows = chunks(60, 400)[::2]
+    assert sample(rows, [" ".join(rows), *tiny.texts(1, 6, 12_000)]).holdout.overlapping == 1
+
+
+def test_rows_put_together_from_stock_sentences_are_no_overlap():
+    rng, sentences = np.random.default_rng(0), tiny.texts(500, 7, 30)
+    members, holdout = ([" ".join(rng.choice(sentences, 4, False)) for _ in range(count)] for count in (4000, 100))
+    assert sample(members, holdout).holdout.overlapping <= 1
+
+
+def test_other_reasoning_is_no_overlap():
+    rows = [[{"role": "assistant", "content": "Routine.", "reasoning_content": text}] for text in TRAINED[:3]]
+    assert [record.row for record in sample(rows[:2], rows[1:]).holdout.records] == [2]
+
+
+def test_long_holdout_records_take_little_more_memory_than_their_text():
+    holdout = tiny.texts(200, 8, 10_000)
+    tracemalloc.start()
+    try:
+        assert len(sample(TRAINED, holdout).holdout.records) == 200
+        assert tracemalloc.get_traced_memory()[1] < 5 * sum(map(len, holdout))
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_sample_is_the_records_with_the_lowest_hash_of_their_text():
+    """Stored baselines depend on it."""
+    rows = tiny.chats(30, 0)
+    texts = ["\n".join(turn["content"] for turn in row) for row in rows]
+    lowest = sorted(texts, key=lambda text: xxhash.xxh3_64_intdigest(text.encode(), seed=3))[:10]
+    assert set(texts_of(sample(rows, size=10, seed=3).members)) == set(lowest)
