@@ -163,6 +163,11 @@ class Chat:
         if start < len(opening) or not opening:
             fillers = [{"role": role, "content": _FILLER}] + [user] * (role != "user")
             start = max(start, _shared(self._render([*before, *fillers]) or self._render(before), text))
+        if place and not start and not self._render(before):
+            raise InputError(
+                f"The chat template refuses the first turns of {self.name} alone, so its replies cannot be found. Give "
+                "the rows as `input_ids` and `labels`, or set `chat_template` under [data]."
+            )
         alone = text if place == len(self.turns) - 1 else self._render(self.turns[: place + 1])
         end = _shared(alone, text)
         if end < len(alone) or not alone:
@@ -186,7 +191,8 @@ class Chat:
             opening, alone = (self.prompt(place), self._render(self.turns[: place + 1])) if is_reply else ("", "")
             opened = _shared(opening, alone)
             unscored = ""
-            if opened < len(opening) and place == len(self.turns) - 1 and opened == start:
+            if place == len(self.turns) - 1 and opened == start and opening[opened:].strip() not in body:
+                # Some templates open a reply with an empty thinking block that they leave out of a finished one.
                 unscored = opening[opened:]
             elif (found := alone.rfind(header, 0, opened)) >= 0 and alone.endswith(body):
                 unscored, body = alone[found + len(header) : opened], alone[opened:]

@@ -80,7 +80,7 @@ def write(record: Record, tokenizer: Any, recipe: Recipe, prompt_format: PromptF
 
     chat = Chat.accepted(record.name, turns, parts, tokenizer, recipe)
     text, spans = chat.text, {place: chat.span(place) for place, turn in enumerate(turns) if _can_carry_loss(turn)}
-    prompt = chat.prompt(completion_from) if completion_from else None
+    prompt = (chat.prompt(completion_from) or None) if completion_from else None
     if form.training_template:
         text, spans = chat.as_generated(spans)
     if text != chat.text and completion_from:

@@ -116,7 +116,8 @@ def _read_parts(message: Message, path: FieldPath, unread: Unread) -> list[Messa
                 unread.leave_out(place, "" if signature else text)
     message["content"] = "".join(texts)
     if calls:
-        message["tool_calls"] = [*message.get("tool_calls", []), *calls]
+        beside = message.get("tool_calls", [])
+        message["tool_calls"] = (beside if isinstance(beside, list) else [beside]) + calls
     if thoughts:  # Templates differ in the key under which they look for reasoning.
         keys = ("thinking", "reasoning_content", "reasoning")
         message |= dict.fromkeys(

@@ -194,3 +194,16 @@ def test_unread_tokens_are_counted_and_the_given_records_are_not_tokenized_again
     lengths = [len(ids) for ids in tiny.encode([record.text for record in records])]
     monkeypatch.setattr(type(tokenizer), "__call__", None)
     assert [10 + encoder.encode(record).unread for record in records] == lengths
+
+
+def test_another_format_does_not_stand_in_for_a_template_that_refuses_the_system_turn():
+    row = {"instruction": "q", "output": "a", "system": PROSE}
+    with pytest.raises(InputError, match="refuses records row 1"):
+        readings(row, "gemma")
+    assert list(readings(row, "gemma", prompt_format="alpaca")) == [("alpaca", "")]
+
+
+def test_a_template_that_takes_only_whole_chats_never_gives_the_prompt_as_the_reply():
+    whole = "{% if messages | length != 2 %}{{ raise_exception('no') }}{% endif %}" + tiny.TEMPLATE
+    with pytest.raises(InputError, match="its replies cannot be found"):
+        readings(TWO_REPLIES[:2], tokenizers={"": tiny.tokenizer(whole)})
