@@ -178,7 +178,7 @@ def candidate_encoders(
     # A trainer may well have used the template, without the words that it drops. No other format stands in for it.
     templated = [encoder for encoder in encoders if encoder.prompt_format not in ("plain", "alpaca")]
     errors = [failures[encoder] for encoder in templated if encoder in failures]
-    lost = [error for error in errors if isinstance(error, LostWordsError)]
+    lost: list[InputError] = [error for error in errors if isinstance(error, LostWordsError)]
     lost += errors if any(record.messages for record in records) else []  # such as a system turn that it refuses
     sound = [each for each in templated if each in usable and (recipe.loss or not each.form.training_template)]
     if lost and not sound:
