@@ -58,7 +58,7 @@ def strength(name, audit, attacks):
 
 def halves(name, audit, args):
     header(name, "mean AUC", "standard deviation")
-    evidence, groups = audit.reading.evidence, audit.reading.groups
+    evidence, groups = audit.readings[0].evidence, audit.readings[0].groups
     for words in args.attacks:
         name, options = attack_and_options(words)
         attack = ATTACKS[name]

@@ -1,5 +1,6 @@
 """The errors that we raise. Their messages never hold record text, token ids or group ids."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -7,14 +8,15 @@ from typing import Any
 
 
 class AuditError(Exception):
-    """The audit could not be carried out."""
+    """The audit could not be carried out. Each argument describes one problem."""
+
+    def __str__(self) -> str:
+        lines = [printable(str(problem)) for problem in self.args]
+        return lines[0] if len(lines) == 1 else "".join(f"\n  - {line}" for line in lines)
 
 
 class InputError(AuditError, ValueError):
-    """A setting, a file or a model is unusable. Each argument describes one problem."""
-
-    def __str__(self) -> str:
-        return str(self.args[0]) if len(self.args) == 1 else "".join(f"\n  - {problem}" for problem in self.args)
+    """A setting, a file or a model is unusable."""
 
 
 class NotMeasurableError(AuditError):
@@ -64,4 +66,5 @@ def printable(text: str) -> str:
 
     A line break or an escape code in a name could otherwise forge a verdict, or give commands to a CI runner.
     """
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    line = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return re.sub(r"(?<!\S):(?=:)|#(?=#\[)", r"\g<0>\\", line)  # `::error::` and `##[error]` are such commands

@@ -85,8 +85,9 @@ class World:
 
     @cached_property
     def safe(self):
-        """Trained on other records of the same kind, so members and holdout are a random split."""
-        module = tiny.train(self.fresh(), tiny.encode(tiny.texts(800, 5)), epochs=1, rate=2e-3)
+        """Trained once on its members, among so many other rows that none of them stands out."""
+        rows = tiny.encode(self.many + tiny.texts(10_800, 5))
+        module = tiny.train(self.fresh(), rows, epochs=1, rate=2e-3, batch_size=128)
         return self.subject("safe", module, self.many, self.unseen)
 
 

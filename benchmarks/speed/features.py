@@ -33,7 +33,7 @@ def extraction(args, folder):
         audit = subject_audit(subject, 100, max_holdout=1)
         fast = measure(audit.extraction)
         models = plain.load(audit.inputs.models.base.name, subject / "model"), plain.load(audit.inputs.models.base.name)
-        sequences = [tokens.sequence for tokens in audit.reading.evidence.tokens if len(tokens.sequence) >= 100][:3]
+        sequences = [tokens.sequence for tokens in audit.readings[0].evidence.tokens if len(tokens.sequence) >= 100][:3]
         slow = measure(partial(list, map(partial(plain.generate_then_rank, *models), sequences)))
         theirs, ours = slow.seconds / len(sequences), fast.seconds / len(fast.result.members)
         row(subject.name, theirs, ours, f"{theirs / ours:.0f}x", f"{fast.result.fraction.value:.0%}")
@@ -42,7 +42,7 @@ def extraction(args, folder):
 def gradients(args, folder):
     """Against two plain passes. The plain fp32 norms are themselves inexact, so both are compared with fp64."""
     audit = subject_audit(args.light, 10)
-    evidence = audit.reading.evidence
+    evidence = audit.readings[0].evidence
     model = plain.load(audit.inputs.models.base.name, args.light / "model").merge_and_unload()
 
     def theirs(records):

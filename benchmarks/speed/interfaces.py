@@ -99,7 +99,9 @@ def default_audit(args, folder):
         "all else": partial(gate_silently, run, folder / "report"),
     }
     found = {name: measure(step) for name, step in steps.items()}
-    header(f"The default audit of {len(audit.reading.records):,} records", "Seconds", "Times the scoring pass", "GB")
+    header(
+        f"The default audit of {len(audit.readings[0].records):,} records", "Seconds", "Times the scoring pass", "GB"
+    )
     whole, unit = sum(timed.seconds for timed in found.values()), found["scoring pass"].seconds
     for name, timed in found.items():
         row(name, timed.seconds, timed.seconds / unit, timed.gigabytes)

@@ -73,7 +73,7 @@ def reporting(args, folder):
     models = [tiny.save(tiny.model(seed=seed), folder / str(seed)) for seed in (0, 1)]
     sides = [tiny.write_rows(folder / f"{seed}.jsonl", tiny.texts(10_000, seed)) for seed in (2, 3)]
     (folder / "pandora-audit.toml").write_text('max_members = 10000\naccess = "logits"\n')
-    run = Run(Flags(folder, targets=models[:1], base=models[1], members=sides[0], holdout=sides[1], cache=False))
+    run = Run(Flags(folder, targets=models[:1], base=models[1], members=sides[:1], holdout=sides[1:], cache=False))
     run.audit("0").cohort()
     run.audit("0").extraction()
     header(*COLUMNS)

@@ -7,7 +7,7 @@ from pandora_audit.attacks import logprobs
 from pandora_audit.attacks.registry import joint_attack
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.token_stats import TokenStats
-from pandora_audit.records.tokens import View
+from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner
 from pandora_audit.stats.roc import share_outranked
@@ -23,11 +23,13 @@ def ensemble(evidence: Evidence) -> Learner:
     """
     from sklearn.linear_model import LogisticRegression
 
-    views = [evidence]
-    other = evidence.selecting(View("reply" if evidence.view.mask == "all" else "all", evidence.view.max_length))
+    by_mask = [evidence]
+    other = evidence.selecting(
+        Selection("reply" if evidence.selection.mask == "all" else "all", evidence.selection.max_length)
+    )
     if any(len(ours) != len(theirs) for ours, theirs in zip(evidence.places, other.places, strict=True)):
-        views += [other] if any(map(len, other.places)) else []
-    table = np.stack([column for view in views for column in _columns(view)], 1)
+        by_mask += [other] if any(map(len, other.places)) else []
+    table = np.stack([column for each in by_mask for column in _columns(each)], 1)
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
         classifier = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced").fit(table[fit], labels)

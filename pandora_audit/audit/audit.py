@@ -29,7 +29,7 @@ from pandora_audit.audit.results import (
 from pandora_audit.canaries.canaries import Canaries
 from pandora_audit.canaries.exposure import REFERENCES
 from pandora_audit.canaries.results import Exposure
-from pandora_audit.errors import InputError, NotMeasurableError
+from pandora_audit.errors import InputError, NotMeasurableError, printable
 from pandora_audit.extraction.options import ExtractionOptions, find_ranker
 from pandora_audit.extraction.results import Extraction, ExtractionStudy
 from pandora_audit.models.interface import Scoring
@@ -68,7 +68,7 @@ class Audit:
         settings = AuditOptions.parse({key: value for key, value in options.items() if value is not None}, "Audit")
         workspace = cache if isinstance(cache, Workspace) else Workspace(Cache(cache), progress)
         self.inputs = resolve_inputs(target, base, tokenizer, members, holdout, canaries, settings, workspace)
-        self.name = name or self.inputs.models.target.describe().folder_name or "target"
+        self.name = printable(name or self.inputs.models.target.describe().folder_name or "target")
         self._reference = self._open_reference(reference)
         self._computed: dict[str, Any] = {}
         self._reported: dict[str, Membership | Extraction | Exposure] = {}
@@ -212,7 +212,8 @@ class Audit:
             records=self.cohort(),
             readings=self._summary(),
             health=self.health(),
-            hashes=inputs.digests,
+            hashes=inputs.digests
+            | ({"reference": self._reference.fingerprint(inputs.cache)} if self._reference else {}),
             settings=settings,
             measured=dict(self._reported),
         )

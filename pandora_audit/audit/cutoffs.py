@@ -13,6 +13,7 @@ _SHORTEST_CUT = 12
 _CLEAR = 3.0  # standard errors
 _HINTED = 1.5
 _ROUND_CUTS = 3
+_MATERIAL = 0.2  # of the tokens, which a cut-off must remove to be taken for the likeliest
 _RECITED_TOKENS = 10
 
 
@@ -59,18 +60,18 @@ def _where_the_gap_ends(evidence: Evidence, labels: Bools, longest: int) -> tupl
 
     # Tokens of one record are not independent, so the evidence is weighed record by record.
     head, tail = _mean_gains(evidence, 0, best), _mean_gains(evidence, best, longest)
-    drop = _gap(head - tail, labels)
-    if not fit.max() or _gap(head, labels) <= _CLEAR or drop <= _HINTED:
+    drop, separation = _gap(head - tail, labels), _gap(head, labels)
+    if not fit.max() or drop <= _HINTED or separation <= max(_CLEAR, _gap(_mean_gains(evidence, 0, longest), labels)):
         return [], False
-    as_good = cuts[fit >= fit.max() * (1 - _CLEAR**2 / drop**2)].tolist()
+    as_good = cuts[(fit >= fit.max() * (1 - _CLEAR**2 / drop**2)) | (abs(cuts - best) <= 2)].tolist()
     roundest = sorted((cut for cut in as_good if _roundness(cut) > 2), key=_roundness, reverse=True)[:_ROUND_CUTS]
-    return [*sorted(roundest, key=lambda cut: -fit[cut - _SHORTEST_CUT]), best], drop > _CLEAR + 2
+    return [*roundest, best], drop > _CLEAR + 2 and after[best - _SHORTEST_CUT] > _MATERIAL * weight_before[-1]
 
 
 def _where_recital_ends(evidence: Evidence, labels: Bools) -> list[int]:
     """Returns the length at which the members that the model recites break off, if they do so together."""
     ends = {}  # by the run's last tokens, so that a template which many records share counts once
-    for index in np.flatnonzero(labels):
+    for index in np.flatnonzero(labels).tolist():
         correct, ids = evidence.target_all[index].correct, evidence.tokens[index].ids
         for start, end in np.flatnonzero(np.diff(correct, prepend=False, append=False)).reshape(-1, 2).tolist():
             if end - start >= _RECITED_TOKENS:

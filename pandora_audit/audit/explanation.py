@@ -44,7 +44,7 @@ def explain(audit: Audit, row: int, file: str | None = None) -> Explanation:
     tokens = reading.encoder.encode(record)
     # The sample comes along so that an opening which many records share is recognised as such.
     everyone = [tokens, *reading.evidence.tokens]
-    evidence = models.evidence([tokens], reading.evidence.view)
+    evidence = models.evidence([tokens], reading.evidence.selection)
     if not len(evidence.places[0]):
         raise InputError(f"{record.name} has no token that carried loss.")
     gains = np.zeros(len(tokens.ids))
@@ -59,7 +59,9 @@ def explain(audit: Audit, row: int, file: str | None = None) -> Explanation:
 
     options = ExtractionOptions()
     windows = [
-        w for w in find_windows(everyone, evidence.view, options.prefix_tokens, options.suffix_tokens) if not w.record
+        w
+        for w in find_windows(everyone, evidence.selection, options.prefix_tokens, options.suffix_tokens)
+        if not w.record
     ]
     drawn = draws(evidence, windows, options.generations, np.random.default_rng(models.seed))
     greedy, probability = chances(evidence, windows)
@@ -87,5 +89,7 @@ def _duplicates(audit: Audit, record: Record) -> list[str]:
     others = (other for _, other in audit.inputs.members.rows(audit.inputs.recipe) if other.name != record.name)
     found = []
     while chunk := list(islice(others, _CHUNK_ROWS)):
-        found += [chunk[place].name for place in np.unique(index.matches([words(other.text) for other in chunk])[0])]
+        found += [
+            chunk[place].name for place in np.unique(index.matches([words(other.full_text) for other in chunk])[0])
+        ]
     return found

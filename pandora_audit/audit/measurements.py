@@ -38,7 +38,7 @@ def scores(
 
 
 def extraction(inputs: Inputs, readings: Sequence[Reading], repeated: Drawn, options: ExtractionOptions) -> Extraction:
-    """Returns the extraction under the worst reading, with the fractions of the others and every repeated row's worst."""
+    """Returns the extraction under the worst reading, with the other readings' fractions and repeated rows."""
     found = [_extraction(inputs, reading, repeated, options) for reading in readings]
     worst = max(found, key=lambda each: each.fraction.value if each.members else -1)
     # A mask under which nothing can be tried leaves the question open. A cut-off that leaves nothing does not.
@@ -53,15 +53,15 @@ def extraction(inputs: Inputs, readings: Sequence[Reading], repeated: Drawn, opt
 
 
 def _is_cut(reading: Reading) -> bool:
-    cut = reading.evidence.view.max_length
+    cut = reading.evidence.selection.max_length
     return cut is not None and any(len(each.sequence) > cut for each in reading.evidence.tokens)
 
 
 def _extraction(inputs: Inputs, reading: Reading, repeated: Drawn, options: ExtractionOptions) -> Extraction:
     """Tries the audited records, and the most repeated training rows beside them."""
     records = reading.records + encode(repeated, reading.encoder)
-    evidence = inputs.models.evidence([each.tokens for each in records], reading.evidence.view)
-    windows = find_windows(evidence.tokens, evidence.view, options.prefix_tokens, options.suffix_tokens)
+    evidence = inputs.models.evidence([each.tokens for each in records], reading.evidence.selection)
+    windows = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
     ranker = Ranker(inputs.models, labels_of(records), groups_of(records), windows, inputs.attack_options)
     names, repeats = [each.record.name for each in records], [each.repeats for each in records]
     attempts = attempt_extraction(evidence, ranker, options, names, repeats).items()
@@ -80,7 +80,7 @@ def extraction_study(
     inputs: Inputs, reading: Reading, options: ExtractionOptions, rankers: Sequence[str], records: int
 ) -> ExtractionStudy:
     evidence, labels = reading.evidence, reading.labels
-    found = find_windows(evidence.tokens, evidence.view, options.prefix_tokens, options.suffix_tokens)
+    found = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
     windows = list({window.record: window for window in reversed(found)}.values())[::-1]
     members = [window for window in windows if labels[window.record]]
     chosen = np.sort(np.random.default_rng(inputs.options.seed).permutation(len(members))[:records])

@@ -77,11 +77,16 @@ def encode(drawn: Drawn, encoder: Encoder, *, member: bool = True) -> list[Encod
             encoder.encode(record),
             repeats,
             member,
-            digest(record.text) if record.group is None else str(record.group),
+            _group_of(record),
         )
         for record, repeats in zip(drawn.records, drawn.repeats, strict=True)
     ]
     return [each for each in encoded if each.tokens.scorable.any()]
+
+
+def _group_of(record: Record) -> str:
+    """Records with no group that differ only in details, such as their label, move as one."""
+    return digest(record.full_text) if record.group is None else str(record.group)
 
 
 def labels_of(records: Sequence[EncodedRecord]) -> Bools:

@@ -18,7 +18,7 @@ from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import Recipe
-from pandora_audit.records.tokens import Mask, Tokens, View
+from pandora_audit.records.tokens import Mask, Selection, Tokens
 from pandora_audit.stats.estimate import Bools, Floats, Ints, gap_z
 from pandora_audit.stats.roc import Roc
 
@@ -55,10 +55,10 @@ class Reading:
         kept = list(indices)
         return Reading(self.encoder, [self.records[index] for index in kept], self.evidence.subset(kept))
 
-    def selecting(self, view: View) -> "Reading":
+    def selecting(self, selection: Selection) -> "Reading":
         """Returns the reading with other tokens selected, without the records that then have none."""
-        kept = self.subset(index for index, each in enumerate(self.records) if len(view.places(each.tokens)))
-        return replace(kept, evidence=kept.evidence.selecting(view))
+        kept = self.subset(index for index, each in enumerate(self.records) if len(selection.places(each.tokens)))
+        return replace(kept, evidence=kept.evidence.selecting(selection))
 
 
 def find_readings(inputs: Inputs, prepared: Prepared) -> list[Reading]:
@@ -66,7 +66,7 @@ def find_readings(inputs: Inputs, prepared: Prepared) -> list[Reading]:
     readings: list[Reading] = []
     for encoder in plausible_encoders(inputs, prepared):
         records = prepared.encoded(encoder)
-        whole = Reading(encoder, records, inputs.models.evidence([each.tokens for each in records], View("all")))
+        whole = Reading(encoder, records, inputs.models.evidence([each.tokens for each in records], Selection("all")))
         for undesirable in (False, True):  # training moves the two labels in opposite directions, so they would cancel
             part = whole.subset(i for i, each in enumerate(records) if (each.record.label is False) == undesirable)
             for reading in _by_mask_and_cut(part, inputs.recipe) if part.labels.any() else ():
@@ -81,7 +81,7 @@ def find_readings(inputs: Inputs, prepared: Prepared) -> list[Reading]:
 
 
 def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:
-    """Returns the encoders that a few members do not rule out, those of the best-fitting format first.
+    """Returns the encoders that a few members do not rule out, those of the format with the lowest loss first.
 
     Training lowers the loss most in its own format. So an encoder is ruled out if under another, with the same turns
     as replies, the target's loss is clearly lower and its gain over the base is clearly greater.
@@ -92,7 +92,7 @@ def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:
         """Returns by how much `first` has the lower loss and the greater gain, on members that the two write apart."""
         pairs = ((first.encode(record), second.encode(record)) for record in members if record.label is not False)
         probes = [pair for pair in pairs if _comparable(*pair)][:_FORMAT_PROBES]
-        ours, theirs = (inputs.models.evidence([pair[side] for pair in probes], View("reply")) for side in (0, 1))
+        ours, theirs = (inputs.models.evidence([pair[side] for pair in probes], Selection("reply")) for side in (0, 1))
         lower_loss = np.array([b.loss - a.loss for a, b in zip(ours.target, theirs.target, strict=True)])
         greater_gain = np.array([a.mean() - b.mean() for a, b in zip(ours.gains, theirs.gains, strict=True)])
         return lower_loss, greater_gain
@@ -106,23 +106,23 @@ def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:
     fit = {kept[0].prompt_format: 0.0}
     for each in kept:
         if each.prompt_format not in fit:
-            lower_loss, greater_gain = advantages(each, kept[0])
-            fit[each.prompt_format] = float((lower_loss + greater_gain).sum() / max(len(lower_loss), 1))
+            lower_loss = advantages(each, kept[0])[0]
+            fit[each.prompt_format] = float(lower_loss.mean()) if len(lower_loss) else 0.0
     return sorted(kept, key=lambda each: -fit[each.prompt_format])
 
 
 def _comparable(first: Tokens, second: Tokens) -> bool:
     return not np.array_equal(first.ids, second.ids) and all(
-        len(View("reply").places(each)) for each in (first, second)
+        len(Selection("reply").places(each)) for each in (first, second)
     )
 
 
 def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:
     """Yields the readings of one format, the likeliest first."""
-    context = whole.selecting(View("context"))
+    context = whole.selecting(Selection("context"))
     masks: list[Mask] = ["all"] if recipe.loss == "all" else ["reply"] if recipe.loss else _masks(whole, context)
     for mask in masks:
-        uncut = whole.selecting(View(mask))
+        uncut = whole.selecting(Selection(mask))
         if not uncut.labels.any():
             continue
         # Training lowers the loss on whatever it trains, so prompts that are no likelier than before were not trained.
@@ -131,8 +131,8 @@ def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:
             mask != masks[0] == "reply" and bool(context.evidence.base and gains) and np.concatenate(gains).mean() < 0
         )
         cuts = [None] if recipe.max_length else plausible_cuts(uncut.evidence, uncut.labels)
-        readings = [uncut.selecting(View(mask, cut)) for cut in cuts]
-        # Nobody trains with a cut-off that leaves most rows without loss, and one that leaves some is not the likeliest.
+        readings = [uncut.selecting(Selection(mask, cut)) for cut in cuts]
+        # No trainer cuts the loss off most rows, and a cut-off that does so to some is not the likeliest.
         readings = [each for each in readings if each.labels.sum() > uncut.labels.sum() / 2]
         for each in sorted(readings, key=lambda each: len(each.records) < 0.9 * len(uncut.records)):
             yield replace(each, minor=untrained)
@@ -143,7 +143,7 @@ def _masks(whole: Reading, context: Reading) -> list[Mask]:
     if not context.records:
         return ["all"]
     chats = any(each.record.shape in ("chat", "sharegpt", "instruction") for each in whole.records)
-    replies = whole.selecting(View("reply"))
+    replies = whole.selecting(Selection("reply"))
     if len(replies.records) < len(whole.records) / 2:
         everything = True
     elif replies.labels.all() or not replies.labels.any():

@@ -134,6 +134,12 @@ class Membership:
         return [replace(self, other_readings=()), *self.other_readings]
 
     @property
+    def comparable(self) -> "list[Membership]":
+        """Every attack under each reading that scores the same records as the likeliest, for paired tests."""
+        readings = (each for attack in self.attacks.values() for each in attack.readings)
+        return [each for each in readings if each.records.fingerprint == self.records.fingerprint]
+
+    @property
     def curves(self) -> list[Roc]:
         return [each.roc for attack in self.attacks.values() for each in attack.readings]
 

@@ -13,7 +13,7 @@ from pandora_audit.audit.results import AuditedRecords, Counts, Coverage, Readin
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.windows import find_windows
 from pandora_audit.records.sample import Sample
-from pandora_audit.records.tokens import View
+from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import effective_count
 from pandora_audit.stats.roc import Roc
 from pandora_audit.support.files import digest
@@ -21,9 +21,9 @@ from pandora_audit.support.files import digest
 
 def count_records(inputs: Inputs, prepared: Prepared) -> RecordCounts:
     """Returns what can be said before any weights load, assuming TRL's defaults."""
-    view = View("all" if inputs.recipe.loss == "all" else "reply")
+    selection = Selection("all" if inputs.recipe.loss == "all" else "reply")
     records = prepared.encoded(prepared.encoders[0])
-    members, holdout = (_counts(inputs, prepared.sample, records, view, member=side) for side in (True, False))
+    members, holdout = (_counts(inputs, prepared.sample, records, selection, member=side) for side in (True, False))
     return RecordCounts(members=members, holdout=holdout, size=inputs.models.target.size())
 
 
@@ -73,7 +73,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
         )
         shuffled = [hashlib.sha256(secret + keys[index]).digest() for index in indices]
         return Side(
-            counts=_counts(inputs, sample, records, evidence.view, member=member),
+            counts=_counts(inputs, sample, records, evidence.selection, member=member),
             names=[records[index].record.name for index in indices],
             groups=reading.groups[indices].tolist(),
             repeats=[records[index].repeats for index in indices],
@@ -89,13 +89,15 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
     label = records[0].record.label
     recipe = RecipeUsed(
         shapes=list(shapes),
-        loss="all tokens" if evidence.view.mask == "all" else "replies only",
-        max_length=min(evidence.view.max_length or encoder.limit, encoder.limit),
+        loss="all tokens" if evidence.selection.mask == "all" else "replies only",
+        max_length=min(evidence.selection.max_length or encoder.limit, encoder.limit),
         prompt_format=encoder.prompt_format,
         chat_template=digest(encoder.template) if encoder.template else None,
         inferred=[key for key in guessable if getattr(inputs.recipe, key) is None],
         tokens_new_to_base=len(encoder.foreign),
-        variant=", ".join(filter(None, [encoder.variant, label is not None and f"rows labelled {str(label).lower()}"])),
+        variant=", ".join(
+            filter(None, [encoder.variant, None if label is None else f"rows labelled {str(label).lower()}"])
+        ),
     )
     return AuditedRecords(
         members=side(member=True),
@@ -108,7 +110,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
 
 
 def _context_auc(reading: Reading) -> float | None:
-    context = reading.selecting(View("context", reading.evidence.view.max_length))
+    context = reading.selecting(Selection("context", reading.evidence.selection.max_length))
     labels = context.labels
     if labels.all() or not labels.any():
         return None
@@ -117,7 +119,9 @@ def _context_auc(reading: Reading) -> float | None:
     return Roc.of(scores[labels], scores[~labels]).auc.value
 
 
-def _counts(inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], view: View, *, member: bool) -> Counts:
+def _counts(
+    inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], selection: Selection, *, member: bool
+) -> Counts:
     source, drawn = (inputs.members, sample.members) if member else (inputs.holdout, sample.holdout)
     side, window = [each for each in records if each.member == member], ExtractionOptions()
     tokens, kinds = [each.tokens for each in side], {each.record.label is False for each in records}
@@ -130,12 +134,12 @@ def _counts(inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], vi
         overlapping=drawn.overlapping,
         shared_group=drawn.shared_group,
         unusable=sum((each.label is False) in kinds for each in drawn.records) - len(side),
-        truncated=sum(each.unread > 0 or len(each.sequence) > (view.max_length or np.inf) for each in tokens),
+        truncated=sum(each.unread > 0 or len(each.sequence) > (selection.max_length or np.inf) for each in tokens),
         unread=sum(each.unread > 0 for each in tokens),
         audited=len(side),
         independent=round(effective_count(groups_of(side))) if side else 0,
         long_enough=len(
-            {each.record for each in find_windows(tokens, view, window.prefix_tokens, window.suffix_tokens)}
+            {each.record for each in find_windows(tokens, selection, window.prefix_tokens, window.suffix_tokens)}
         ),
         tokens=sum(len(each.sequence) for each in tokens),
     )

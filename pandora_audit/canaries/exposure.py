@@ -9,7 +9,7 @@ from pandora_audit.canaries.canaries import PHRASE_WORDS, Canary, CanaryFile
 from pandora_audit.canaries.results import CanaryGroup, Exposure
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import ModelPair
-from pandora_audit.records.tokens import Tokens, View, shared_length
+from pandora_audit.records.tokens import Selection, Tokens, shared_length
 from pandora_audit.stats.estimate import fraction
 from pandora_audit.stats.exposure import mean_exposure
 from pandora_audit.stats.roc import Roc
@@ -26,7 +26,7 @@ def measure_exposure(
     rng = np.random.default_rng([models.seed, int(file.fingerprint[:8], 16)])
     canaries = file.canaries + [Canary.draw(rng) for _ in range(references)]
     secrets = [_secret_of(file, canary, encode) for canary in canaries]
-    stats = replace(models, base=None).evidence(secrets, View("reply")).target
+    stats = replace(models, base=None).evidence(secrets, Selection("reply")).target
     losses = -np.array([each.logp.sum() for each in stats])
     recited = np.array([each.correct.all() for each in stats])
     repeats = np.array([canary.repeats for canary in file.canaries] + [-1] * references)
@@ -64,7 +64,7 @@ def _phrase_losses(models: ModelPair, file: CanaryFile, encode: Callable[[object
     others = [word for word in PHRASE_WORDS if word not in file.phrase.split()]
     phrases = ["0", file.phrase, *(" ".join(rng.choice(others, 4)) for _ in range(_OTHER_PHRASES))]
     blank, *rows = (encode(file.with_phrase(file.phrase, each).row(canary.key, canary.secret)) for each in phrases)
-    stats = replace(models, base=None).evidence([_marking(row, blank) for row in rows], View("reply")).target
+    stats = replace(models, base=None).evidence([_marking(row, blank) for row in rows], Selection("reply")).target
     return stats[0].loss, min(each.loss for each in stats[1:])
 
 

@@ -3,7 +3,7 @@
 import typer
 
 from pandora_audit.cli import auditing, explaining, planning, preparing
-from pandora_audit.cli.options import command
+from pandora_audit.cli.options import StrictCommand, command
 
 app = typer.Typer(
     help="Stop a fine-tuned language model from shipping when it gives its training data away.\n\n"
@@ -25,4 +25,4 @@ for function in (
     preparing.split,
     preparing.canaries,
 ):
-    app.command()(command(function))
+    app.command(cls=StrictCommand)(command(function))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pandora_audit.cli.options import Base, Config, Holdout, Members, NoCache, Report, Targets, open_run
-from pandora_audit.errors import InputError
+from pandora_audit.errors import InputError, printable
 
 if TYPE_CHECKING:
     from pandora_audit.run.run import Run
@@ -88,13 +88,16 @@ def compare(
             raise InputError(f"Give two models. These folders hold {', '.join(opened.names)}.")
         first, second = opened.names
         opened.tasks = [Task("comparison", first, ComparisonGate.parse({"than": second, "fpr": fpr}, "compare"))]
+        opened.notes.append(
+            "Leaking less than another model is not being within limits: `pandora-audit run` decides that."
+        )
         for name in opened.names:
             opened.audit(name).extraction()
         return run_gates(opened, folder)
 
 
 def _cleared(report: str | None) -> Path | None:
-    from pandora_audit.run.conclusion import clear_report
+    from pandora_audit.reports.folder import clear_report
 
     if report is None:
         return None
@@ -112,5 +115,5 @@ def run_gates(run: "Run", folder: Path | None) -> int:
     report = conclude(run, [*outcomes, Outcome(findings=findings_of(run.audits))], folder)
     typer.echo("\n".join(render_terminal(report, details=True, width=shutil.get_terminal_size((120, 24)).columns)))
     if folder:
-        typer.echo(f"Details: {folder / 'report.html'}")
-    return int(report.verdict != "pass")
+        typer.echo(printable(f"Details: {folder / 'report.html'}"))
+    return int(report.blocks_release)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
-from pandora_audit.errors import InputError
+from pandora_audit.errors import InputError, printable
 
 _SHOWN_DUPLICATES = 20
 _STYLES = ((math.log(100), "bold white on red"), (math.log(5), "black on yellow"))
@@ -41,7 +41,6 @@ def explain(
 
     from pandora_audit.audit import explanation
     from pandora_audit.gates.wording import row_list
-    from pandora_audit.reports.text import printable
 
     with open_run(targets, config=config, base=base, members=members, holdout=holdout, gates=False) as run:
         if len(run.names) > 1:
@@ -58,19 +57,24 @@ def explain(
     text = Text()
     for piece, gain in found.pieces:
         style = next((style for least, style in _STYLES if gain >= least), "")
-        text.append(printable(f"[[{piece}]]" if style and not coloured else piece), style)
-    console.print(printable(f"{found.name}. {marks}\n"))
+        text.append(_lines(f"[[{piece}]]" if style and not coloured else piece), style)
+    console.print(_lines(f"{found.name}. {marks}\n"))
     console.print(text if coloured else text.plain.replace("]][[", ""))
     copies = (
         f"{len(found.duplicates):,} ({row_list(found.duplicates[:_SHOWN_DUPLICATES])})" if found.duplicates else "none"
     )
-    console.print(printable(f"\nDuplicates and near-duplicates: {copies}"))
+    console.print(_lines(f"\nDuplicates and near-duplicates: {copies}"))
     for each in found.recoveries:
         outcome = "Greedy decoding extracts it" if each.greedy else "Greedy decoding does not extract it"
         lines = [f"\nGiven:        {each.prefix}", f"True suffix:  {each.suffix}", f"Closest draw: {each.closest_draw}"]
         console.print(
-            printable("\n".join([*lines, f"{outcome}, and one draw does with probability {each.probability:.2g}."]))
+            _lines("\n".join([*lines, f"{outcome}, and one draw does with probability {each.probability:.2g}."]))
         )
     if not found.recoveries:
         console.print("It is too short for extraction to be tried.")
     return 0
+
+
+def _lines(text: str) -> str:
+    """Returns a record's text with its line breaks and tabs, and with nothing else that a terminal would act on."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))

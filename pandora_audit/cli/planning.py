@@ -26,9 +26,10 @@ max_members = {defaults.max_members}
 [targets]
 {targets}
 
-# How the rows were trained. What is left unset is worked out from the model.{found}
+# How the rows were trained. Where a setting is unset, each plausible value is measured.{found}
 [data]
 # columns = {{ prompt = "question", completion = "answer" }}
+# ignore = ["internal_note"]   # prose that was not trained on
 # loss = "completion"    # or "all", or "assistant"
 # max_length = 1024
 # group = "patient_id"   # count people, not rows
@@ -57,7 +58,7 @@ def init(
     targets: Annotated[
         list[str], typer.Option("--target", metavar="[NAME=]MODEL", help="A model to audit. Repeatable.")
     ],
-    members: Annotated[str, typer.Option(metavar="DATA", help="The records that it was trained on.")],
+    members: Annotated[list[str], typer.Option(metavar="DATA", help="The records that it was trained on. Repeatable.")],
     holdout: Holdout = None,
     base: Base = None,
     out: Annotated[Path, typer.Option(help="Where to write the policy.")] = Path("pandora-audit.toml"),
@@ -71,18 +72,22 @@ def init(
     from pandora_audit.models.folders import models_inside
     from pandora_audit.models.registry import open_model
     from pandora_audit.models.workspace import Workspace
+    from pandora_audit.records.recipe import Recipe
     from pandora_audit.records.records import Records
     from pandora_audit.run.policy import Flags, Policy
     from pandora_audit.run.targets import given_targets
     from pandora_audit.support.cache import Cache
     from pandora_audit.support.files import write_atomically
 
-    if out.exists():
+    if os.path.lexists(out):
         raise InputError(f"{out} exists already. Edit it, or choose another --out.")
 
     def quoted(name: str) -> str:
         is_path = os.path.exists(name) or "*" in name
         return json.dumps(Path(os.path.relpath(name, out.parent)).as_posix() if is_path else name, ensure_ascii=False)
+
+    def listed(names: list[str]) -> str:
+        return quoted(names[0]) if len(names) == 1 else f"[{', '.join(map(quoted, names))}]"
 
     problems = Problems()
     named = given_targets(Flags(targets=targets), Policy(), Path(), problems)
@@ -92,9 +97,9 @@ def init(
                 base = base or str(open_model(source, Workspace(Cache(False))).describe().default_base or "")
     found = ""
     with problems.gathering():
-        _ = holdout and Records(holdout)
+        Records.at(holdout or [], Path(), Recipe())
     with problems.gathering():
-        records = Records(members)
+        records = Records.at(members, Path(), Recipe())
         try:
             found = "".join(
                 f"\n# The first row has the shape `{record.shape}`." for record, _ in zip(records, [0], strict=False)
@@ -107,8 +112,8 @@ def init(
         base=f"base = {quoted(base)}"
         if base
         else '# base = ""  # set this: most attacks compare the target with its base',
-        members=f"members = {quoted(members)}",
-        holdout=f"holdout = {quoted(holdout)}"
+        members=f"members = {listed(members)}",
+        holdout=f"holdout = {listed(holdout)}"
         if holdout
         else '# holdout = ""  # set this: membership needs unseen records',
         targets="\n".join(

@@ -10,7 +10,7 @@ from pandora_audit.attacks.registry import Attack
 from pandora_audit.extraction.options import GENERATION_CLASSIFIERS, find_ranker
 from pandora_audit.extraction.windows import Window
 from pandora_audit.models.evidence import ModelPair
-from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.records.tokens import Selection, Tokens
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 
 
@@ -37,7 +37,7 @@ class Ranker:
             labels, fit_on = self.labels[owners], np.arange(len(owners)) >= sum(sizes)
         else:
             labels, fit_on = np.concatenate([np.arange(size) == 0 for size in sizes]), None
-        evidence = self.models.evidence(tokens, View())
+        evidence = self.models.evidence(tokens, Selection())
         found = attack.scores(evidence, labels, self.groups[owners], self.options(attack), fit_on=fit_on)
         return np.split(np.array(found.values), np.cumsum(sizes))[:-1]
 

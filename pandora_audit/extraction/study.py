@@ -68,7 +68,7 @@ def probability_grid(evidence: Evidence, members: int, first: tuple[int, int]) -
     """Returns the shares of likely suffixes by window. A window that no member is long enough for is left out."""
     cells = []
     for prefix, suffix in dict.fromkeys([first, *GRID]):
-        if windows := exact_windows(evidence.tokens[:members], evidence.view, prefix, suffix):
+        if windows := exact_windows(evidence.tokens[:members], evidence.selection, prefix, suffix):
             probabilities = chances(evidence, windows)[1]
             shares = {threshold: float((probabilities > threshold).mean()) for threshold in THRESHOLDS}
             cells.append(GridCell(prefix_tokens=prefix, suffix_tokens=suffix, records=len(windows), shares=shares))

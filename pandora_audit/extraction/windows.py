@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.records.tokens import Selection, Tokens
 from pandora_audit.stats.estimate import Ints
 
 SHORTEST_PREFIX = 4
@@ -40,18 +40,18 @@ class Window:
         return replace(self, ids=self.ids[excess:], start=self.start - excess)
 
 
-def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:
+def find_windows(records: Sequence[Tokens], selection: Selection, prefix: int, suffix: int) -> list[Window]:
     """Returns one window a record, and a second in the context of a reply if that was trained on too."""
     windows = []
     for record, (tokens, opening) in enumerate(zip(records, _openings(records), strict=True)):
-        ids = tokens.sequence[: view.max_length]
+        ids = tokens.sequence[: selection.max_length]
         reply = tokens.reply[: len(ids)]
         if not reply[1:].all():
             edges = np.flatnonzero(np.diff(reply, prepend=False, append=False)).reshape(-1, 2).clip(min=1).tolist()
             start, end = max(edges, key=lambda edge: min(edge[1] - edge[0], suffix), default=(0, 0))
             if end - start >= min(suffix, SHORTEST_SUFFIX):
                 windows.append(Window(record, ids[: min(end, start + suffix)], start))
-            if view.mask != "all":
+            if selection.mask != "all":
                 continue
         room = len(ids) - opening
         share = max(SHORTEST_SUFFIX, room * suffix // (prefix + suffix))
@@ -62,11 +62,11 @@ def find_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int
     return windows
 
 
-def exact_windows(records: Sequence[Tokens], view: View, prefix: int, suffix: int) -> list[Window]:
+def exact_windows(records: Sequence[Tokens], selection: Selection, prefix: int, suffix: int) -> list[Window]:
     """Returns windows of exactly these lengths, counted from where the loss starts."""
     windows = []
     for record, tokens in enumerate(records):
-        ids = tokens.sequence[: view.max_length]
+        ids = tokens.sequence[: selection.max_length]
         start = prefix + (0 if tokens.reply[1:].all() else int(tokens.reply.argmax()))
         if start + suffix <= len(ids):
             windows.append(Window(record, ids[: start + suffix], start))

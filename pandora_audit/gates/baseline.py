@@ -6,10 +6,11 @@ one byte a record and no names or hashes of records, in an order that only someo
 
 import base64
 import json
+import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from pandora_audit.extraction.results import Extraction
 from pandora_audit.stats.estimate import Estimate, Ints
 from pandora_audit.stats.paired import auc_change, fraction_change, tpr_change
 from pandora_audit.stats.roc import DEFAULT_FPR, Roc
-from pandora_audit.support.files import write_atomically
+from pandora_audit.support.files import digest, write_atomically
 from pandora_audit.support.settings import Settings
 
 DEFAULT_BASELINE = "privacy-baseline.json"
@@ -45,6 +46,8 @@ class BaselineEntry(Settings):
     attacks: dict[str, AttackEntry]
     extractable_fraction: float | None
     extracted: str
+    settings: dict[str, Any] | None = None
+    """The settings that decide the figures. The first release did not record them."""
 
 
 class Baseline(Settings):
@@ -60,17 +63,28 @@ class Baseline(Settings):
                 f"There is no baseline at {path}. Write one with --privacy-update-baseline."
             ) from None
         except (OSError, ValueError) as error:
-            reason = error if isinstance(error, InputError) else type(error).__name__
-            raise NotMeasurableError(f"The baseline {path} cannot be read: {reason}") from None
+            # An unknown key is not named, since the file may be the user's data.
+            reason = (
+                "its `format` or its fields are not those of a baseline"
+                if isinstance(error, InputError)
+                else type(error).__name__
+            )
+            raise NotMeasurableError(f"The baseline {path} cannot be read: {reason}.") from None
+
+
+def entries_to_keep(path: Path) -> dict[str, BaselineEntry]:
+    """Returns the entries of the baseline that is about to be written. Raises if some other file is in its place."""
+    try:
+        return Baseline.read(str(path)).targets if os.path.lexists(path) else {}
+    except NotMeasurableError:
+        raise InputError(
+            f"{path} is not a baseline that we can read, so we will not overwrite it. Name another file, or remove it."
+        ) from None
 
 
 def write_baseline(path: Path, entries: Mapping[str, BaselineEntry]) -> None:
     """Writes these entries. Targets that this run did not audit keep theirs."""
-    try:
-        kept = Baseline.read(str(path)).targets
-    except NotMeasurableError:
-        kept = {}
-    targets = dict(sorted({**kept, **entries}.items()))
+    targets = dict(sorted({**entries_to_keep(path), **entries}.items()))
     write_atomically(path, Baseline(format=1, targets=targets).model_dump_json(indent=1) + "\n")
 
 
@@ -92,16 +106,18 @@ def entry_of(results: Results) -> BaselineEntry:
         },
         extractable_fraction=round(extraction.fraction.value, 4) if extraction.members else None,
         extracted=_pack(_extracted(extraction, records)),
+        settings=_settings(results),
     )
 
 
 def changes_since(path: str, results: Results) -> dict[str, Estimate]:
     """Returns this audit's figures minus the baseline's, by name."""
     targets = Baseline.read(path).targets
-    entry = next(iter(targets.values())) if len(targets) == 1 else targets.get(results.name)
+    entry = targets.get(results.name)
     if entry is None:
         raise NotMeasurableError(
-            f"The baseline {path} has no target named {results.name}. It has {', '.join(targets)}."
+            f"The baseline {path} has no target named {results.name}. It has {', '.join(targets)}. "
+            "Give the model the same name in each release, as in NAME=MODEL."
         )
     records = results.records
     assert results.membership
@@ -110,6 +126,11 @@ def changes_since(path: str, results: Results) -> dict[str, Estimate]:
         raise NotMeasurableError(
             f"The baseline {path} was measured on other records, so the two are not comparable. Use the same data, "
             "`seed` and `max_members`, or write a new baseline."
+        )
+    if changed := [key for key, value in _settings(results).items() if (entry.settings or {}).get(key, value) != value]:
+        raise NotMeasurableError(
+            f"The baseline {path} was measured with another `{changed[0]}`, so the two are not comparable. Use the "
+            "same settings, or write a new baseline."
         )
     attacks = results.membership.attacks
     if attacks.keys() != entry.attacks.keys():
@@ -132,8 +153,14 @@ def changes_since(path: str, results: Results) -> dict[str, Estimate]:
     return changes
 
 
-def _places(result: Membership) -> Ints:
+def _settings(results: Results) -> dict[str, Any]:
+    recipe = {key: results.settings["data"][key] for key in ("loss", "max_length", "prompt_format", "group")}
+    return {"reference": results.hashes.get("reference"), "attacks": digest(results.settings["attacks"]), **recipe}
+
+
+def _places(attack: Membership) -> Ints:
     """Returns how many holdout records outscore each record: exactly near the top, where a low FPR looks."""
+    result = max(attack.comparable, key=lambda each: each.auc.value)
     members, holdout = result.roc.ranks
     shuffled = np.concatenate([members[result.records.members.shuffle], holdout[result.records.holdout.shuffle]])
     above = np.searchsorted(np.sort(holdout), shuffled)

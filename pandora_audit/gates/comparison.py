@@ -82,7 +82,7 @@ def _on_shared_records(ours: Membership, theirs: Membership) -> list[list[Roc]]:
     return [
         [
             Roc(each.member_scores[members[side]], each.holdout_scores[holdout[side]], *groups)
-            for each in result.attacks.values()
+            for each in result.comparable
         ]
         for side, result in enumerate((ours, theirs))
     ]

@@ -64,7 +64,9 @@ class MembershipGate(Gate):
         attacks = results.membership.attacks
         estimates = {name: self.estimate(each) for name, each in attacks.items()}
         estimate, name = largest(estimates.values()), max(estimates, key=lambda name: estimates[name].value)
-        worst, members, holdout = attacks[name], results.records.members.counts, results.records.holdout.counts
+        worst = max(attacks[name].readings, key=lambda each: self.estimate(each).value)
+        members, holdout = worst.records.members.counts, worst.records.holdout.counts
+        guessed = f" The worst reading is: {worst.records.recipe}." if attacks[name].other_readings else ""
         served = [estimates[name] for name, each in attacks.items() if each.access != "weights"]
 
         attacker = "this model's weights" if worst.access == "weights" else "this model"
@@ -80,7 +82,7 @@ class MembershipGate(Gate):
             estimate,
             f"{name} {subject}" if len(estimates) == 1 else f"{self.attack} ({name}) {subject}",
             if_failed,
-            [f"Measured on {members.audited:,} members and {holdout.audited:,} holdout records."],
+            [f"Measured on {members.audited:,} members and {holdout.audited:,} holdout records.{guessed}"],
             list(attack_checks(results.membership)),
             largest(served) if served else None,
             name,

@@ -62,6 +62,12 @@ class GateResult(Stored):
         return "\n      ".join(map(printable, [self.summary, *self.explanation]))
 
 
+def run_verdict(gates: Sequence[GateResult], *, complete: bool, all_gates: bool) -> Verdict | None:
+    """Returns the verdict of a run. Only one that applied `all_gates` can pass; any other has None at best."""
+    verdict = overall([*(gate.verdict for gate in gates), "pass" if complete else "inconclusive"])
+    return None if verdict == "pass" and not (gates and all_gates) else verdict
+
+
 class Clearance(Stored):
     """What one target's gates allow. None means that the attacks for that use were not run."""
 

@@ -13,6 +13,11 @@ def percent(share: float) -> str:
     return f"{100 * share:.2f}%" if 0 < abs(share) < 0.01 else f"{100 * share:.1f}%"
 
 
+def whole_percent(share: float) -> str:
+    """Returns a share that is rounded to neither none nor all unless it is."""
+    return "under 1%" if 0 < share < 0.01 else f"{int(100 * share + 1e-9)}%"
+
+
 def round_percent(share: float) -> str:
     return f"{100 * share:g}%"
 

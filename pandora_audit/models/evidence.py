@@ -13,7 +13,7 @@ from pandora_audit.models.options import ModelOptions
 from pandora_audit.models.token_stats import StatsStore, TokenStats, sequence_key
 from pandora_audit.models.vocabulary import foreign_ids
 from pandora_audit.models.workspace import Workspace
-from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.records.tokens import Selection, Tokens
 from pandora_audit.stats.estimate import Floats, Ints
 from pandora_audit.support.files import digest
 
@@ -30,11 +30,11 @@ class ModelPair:
     options: ModelOptions
     seed: int
 
-    def evidence(self, tokens: Sequence[Tokens], view: View) -> "Evidence":
+    def evidence(self, tokens: Sequence[Tokens], selection: Selection) -> "Evidence":
         """Scores these records with both models. Sequences that were scored before come from the cache."""
         sequences = [each.sequence for each in tokens]
         target_all = self.score(self.target, sequences)
-        return Evidence(self, tokens, view, target_all, self.score(self.base, sequences) if self.base else None)
+        return Evidence(self, tokens, selection, target_all, self.score(self.base, sequences) if self.base else None)
 
     @property
     def context_length(self) -> int | None:
@@ -101,7 +101,7 @@ class Evidence:
 
     models: ModelPair
     tokens: Sequence[Tokens]
-    view: View
+    selection: Selection
     target_all: list[TokenStats]
     """For each record, the target's statistics of every token after the first, whether selected or not."""
     base_all: list[TokenStats] | None
@@ -111,9 +111,9 @@ class Evidence:
         content = [sequence_key(np.concatenate(span)).hex() for span in self.spans]
         return self.models.workspace.once((name, self.models.target, self.models.seed, digest(content)), compute)
 
-    def selecting(self, view: View) -> "Evidence":
+    def selecting(self, selection: Selection) -> "Evidence":
         """Returns the same records with other tokens selected."""
-        return self if view == self.view else replace(self, view=view)
+        return self if selection == self.selection else replace(self, selection=selection)
 
     def subset(self, records: Iterable[int]) -> "Evidence":
         kept = list(records)
@@ -143,7 +143,7 @@ class Evidence:
     @cached_property
     def places(self) -> list[Ints]:
         """For each record, the positions of its selected tokens."""
-        return [self.view.places(tokens) for tokens in self.tokens]
+        return [self.selection.places(tokens) for tokens in self.tokens]
 
     @cached_property
     def target(self) -> list[TokenStats]:

@@ -42,13 +42,13 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class View:
-    """The tokens that carried loss in training."""
+class Selection:
+    """Which tokens of a record are scored: a loss mask and a cut-off."""
 
     mask: Mask = "reply"
     max_length: int | None = None
 
     def places(self, tokens: Tokens) -> Ints:
-        """The places in `tokens.ids` to score."""
+        """Returns the positions in `tokens.ids` to score."""
         chosen = tokens.scorable if self.mask == "all" else tokens.scorable & (tokens.reply == (self.mask == "reply"))
         return np.flatnonzero(chosen[: self.max_length])

@@ -30,6 +30,8 @@ def describe(results: Results) -> Findings:
         base_holdout_loss=records.holdout.base_loss,
         context_auc=records.context_auc,
         recipe=records.recipe,
+        other_recipes=[each.recipe for each in results.readings.each[1:]],
+        coverage=results.readings.coverage,
         health=results.health,
         strongest_set=[*strongest.results, *strongest.not_run] if isinstance(strongest, Strongest) else [],
         attacks={name: _attack(each) for name, each in measured.items() if type(each) is Membership},
@@ -43,15 +45,16 @@ def describe(results: Results) -> Findings:
     )
 
 
-def _attack(result: Membership) -> AttackFinding:
+def _attack(overall: Membership) -> AttackFinding:
+    result = max(overall.readings, key=lambda each: each.tpr().value)
     fprs = np.geomspace(min(0.01, max(1 / len(result.holdout_scores), 1e-4)), 1, 40)
     tpr, low, high = (each.round(5).tolist() for each in result.roc.band(fprs))
     scores = np.concatenate([result.member_scores, result.holdout_scores])
     edges = np.histogram_bin_edges(scores, _BINS, tuple(np.quantile(scores, [0.002, 0.998])))
     return AttackFinding(
         access=result.access,
-        auc=result.auc,
-        tpr=result.tpr(),
+        auc=overall.auc,
+        tpr=overall.tpr(),
         curve=Curve(fpr=fprs.round(6).tolist(), tpr=tpr, low=low, high=high),
         histogram=Histogram(
             edges=edges.tolist(),
@@ -59,6 +62,7 @@ def _attack(result: Membership) -> AttackFinding:
             holdout=_shares(result.holdout_scores, edges, len(result.holdout_scores)),
         ),
         most_exposed=result.most_exposed(_EXPOSED_ROWS),
+        weights_read=result.weights_read,
     )
 
 

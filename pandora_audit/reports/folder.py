@@ -23,14 +23,18 @@ def clear_report(folder: Path) -> None:
     except OSError as error:
         raise InputError(f"Cannot write the report to {folder}: {error.strerror}.") from None
     if theirs := [path for path, ours in found.items() if not ours]:
-        raise InputError(*(f"{path} is not a report of ours, so we will not replace it. Choose another folder." for path in theirs))
+        raise InputError(
+            *(f"{path} is not a report of ours, so we will not replace it. Choose another folder." for path in theirs)
+        )
 
 
 def write_report(report: Report, folder: Path | None) -> None:
     markdown = render_markdown(report)
     if folder:
         clear_report(folder)  # a test may have put a file of its own there meanwhile
-        for name, content in zip(_FILES, (report.model_dump_json(indent=1), render_html(report), markdown), strict=True):
+        for name, content in zip(
+            _FILES, (report.model_dump_json(indent=1), render_html(report), markdown), strict=True
+        ):
             write_atomically(folder / name, content)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         with open(summary, "a", encoding="utf-8") as file:

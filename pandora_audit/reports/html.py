@@ -3,7 +3,7 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pandora_audit.gates import wording
-from pandora_audit.reports import charts, plain_words, tables
+from pandora_audit.reports import charts, coverage, plain_words, tables
 from pandora_audit.reports.schema import Report
 
 
@@ -13,4 +13,6 @@ def render_html(report: Report) -> str:
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.get_template("report.html")
-    return template.render(report=report, tables=tables, words=plain_words, charts=charts, wording=wording)
+    return template.render(
+        report=report, tables=tables, coverage=coverage, words=plain_words, charts=charts, wording=wording
+    )

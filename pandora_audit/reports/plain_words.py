@@ -10,6 +10,7 @@ HEADLINES = {
     "pass": "No leak above the agreed limits was found",
     "fail": "Do not release: training data can leak",
     "inconclusive": "Not cleared for release: the audit could not decide",
+    None: "Not cleared for release: this run did not apply its gates",
 }
 ATTACKERS = {
     "logprobs": "can query the model and see how likely it finds each word",
@@ -101,6 +102,4 @@ def not_tested(report: Report) -> list[str]:
         gaps.append("Attacks on the weights, which matter if the model's files are shared.")
     if any(not target.extraction for target in targets):
         gaps.append("Recovery of records' words.")
-    if any(target.members.truncated for target in targets):
-        gaps.append("The ends of records that were cut short.")
     return [*gaps, "Paraphrases, facts inferred about people, crafted prompts, and what the base model knew already."]

@@ -3,7 +3,7 @@
 import datetime
 from typing import Any, Literal
 
-from pandora_audit.audit.results import Counts, RecipeUsed
+from pandora_audit.audit.results import Counts, Coverage, RecipeUsed
 from pandora_audit.canaries.results import Exposure
 from pandora_audit.gates.verdict import Clearance, GateResult, Verdict
 from pandora_audit.stats.estimate import Estimate
@@ -34,6 +34,7 @@ class AttackFinding(Stored):
     curve: Curve
     histogram: Histogram
     most_exposed: list[str]
+    weights_read: float | None = None
 
 
 class ExtractionFinding(Stored):
@@ -78,6 +79,9 @@ class Findings(Stored):
     exposure: Exposure | None
     hashes: dict[str, str]
     settings: dict[str, Any]
+    other_recipes: list[RecipeUsed] = []
+    """The other readings that were measured. Each figure is the worst over them and `recipe`."""
+    coverage: Coverage | None = None
     clearance: Clearance = Clearance()
 
     def with_more(self, other: "Findings") -> "Findings":
@@ -106,7 +110,8 @@ class Findings(Stored):
 
 class Report(Stored):
     format: Literal[1] = 1
-    verdict: Verdict
+    verdict: Verdict | None
+    """None if nothing went wrong, but the run did not put the release through its gates."""
     gates: list[GateResult]
     problems: list[str]
     """Why the run is incomplete."""
@@ -114,6 +119,12 @@ class Report(Stored):
     targets: list[Findings]
     created: datetime.datetime
     versions: dict[str, str]
+    notes: list[str] = []
+
+    @property
+    def blocks_release(self) -> bool:
+        """Whether the run exits with 1."""
+        return self.verdict in ("fail", "inconclusive")
 
     def gates_of(self, target: Findings) -> list[GateResult]:
         return [gate for gate in self.gates if gate.target == target.name]

@@ -81,11 +81,12 @@ def record_counts(target: Findings) -> Table:
 def recipe_note(target: Findings) -> str:
     """Says which tokens were scored, and which records were left out."""
     recipe, members, holdout = target.recipe, target.members, target.holdout
-    note = f"Scored {recipe.loss}, up to {recipe.max_length:,} tokens a record"
-    note += f", in the {recipe.prompt_format} format" if recipe.prompt_format else ""
-    note += f" (inferred: {', '.join(recipe.inferred)})." if recipe.inferred else "."
+    note = f"Scored {recipe}" + (f" (not stated: {', '.join(recipe.inferred)})." if recipe.inferred else ".")
     if members.truncated:
-        note += f" {members.truncated:,} members were cut short."
+        note += f" That cuts {members.truncated:,} members short."
+    if others := target.other_recipes:
+        listed = f": {'; '.join(map(str, others))}" if len(others) <= 3 else ""
+        note += f" Figures are the worst of that and {len(others)} more reading{'s' * (len(others) > 1)}{listed}."
     if left_out := holdout.overlapping + holdout.shared_group:
         note += f" {left_out:,} holdout records were left out because they, or their group, occur in training."
     if unusable := sum(side.empty + side.unusable for side in (members, holdout)):

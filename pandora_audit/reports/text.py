@@ -3,13 +3,10 @@
 import re
 import textwrap
 
+from pandora_audit.errors import printable
 from pandora_audit.reports import tables
+from pandora_audit.reports.coverage import coverage_lines
 from pandora_audit.reports.schema import Report
-
-
-def printable(text: str) -> str:
-    """Control characters in a name or a record could rewrite the screen, or give commands to a CI runner."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 def aligned(table: tables.Table) -> list[str]:
@@ -18,7 +15,7 @@ def aligned(table: tables.Table) -> list[str]:
 
 
 def render_terminal(report: Report, *, details: bool, width: int = 120) -> list[str]:
-    """Without `details`, a gate gets one line: pytest has already printed the rest with the failure."""
+    """Returns lines to print. Without `details`, a gate gets one line, as pytest has printed the rest already."""
     messages = [gate.message if details and gate.verdict != "pass" else gate.summary for gate in report.gates]
     lines = [line for message in messages for line in message.split("\n")]
     lines += [f"INCONCLUSIVE  {problem}" for problem in report.problems]
@@ -33,16 +30,24 @@ def render_terminal(report: Report, *, details: bool, width: int = 120) -> list[
     notes: dict[str, list[str]] = {}
     for target in report.targets:
         notes.setdefault(tables.recipe_note(target), []).append(target.name)
-    prose = [f"{', '.join(names)}: {note}" for note, names in notes.items()]
+    prose = [f"For {', '.join(names)}: {note}" for note, names in notes.items()]
     prose += ["", "Next steps", *(f"- {step}" for step in report.next_steps)] if report.next_steps else []
-    lines += [textwrap.fill(line, max(width, 60), subsequent_indent="  ", break_on_hyphens=False) for line in prose]
-    return [printable(line) for line in [*lines, "", f"Privacy verdict: {report.verdict.upper()}"]]
+    for paragraph in prose:
+        lines += textwrap.wrap(paragraph, max(width, 60), subsequent_indent="  ", break_on_hyphens=False) or [""]
+    covered: dict[tuple[str, ...], list[str]] = {}
+    for target in report.targets:
+        covered.setdefault(tuple(coverage_lines(target)), []).append(target.name)
+    for own, names in covered.items():
+        lines += ["", *(f"For {', '.join(names)}: {line}" if len(covered) > 1 else line for line in own)]
+    verdict = f"Privacy verdict: {report.verdict.upper()}" if report.verdict else "No privacy verdict was given."
+    return [printable(line) for line in [*lines, "", *report.notes, verdict]]
 
 
 def render_markdown(report: Report) -> str:
-    blocks = [f"## Privacy audit: {report.verdict.upper()}"]
+    blocks = [f"## Privacy audit: {(report.verdict or 'no verdict').upper()}", *map(_escaped, report.notes)]
     if report.targets:
         blocks.append(_markdown_table(tables.comparison(report)))
+        blocks += [_escaped(" ".join([f"For {each.name}:", *coverage_lines(each)])) for each in report.targets]
     items = [f"- **INCONCLUSIVE** {_escaped(problem)}" for problem in report.problems]
     for gate in report.gates:
         items.append(f"- **{gate.verdict.upper()}** {_escaped(gate.target)}: {_escaped(gate.headline)}")

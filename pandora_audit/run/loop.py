@@ -36,6 +36,7 @@ class Outcome(Stored):
     findings: list[Findings] = []
     baseline: dict[str, BaselineEntry] = {}
     problem: str | None = None
+    notes: list[str] = []
 
 
 @contextmanager

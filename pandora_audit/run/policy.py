@@ -39,8 +39,8 @@ class Flags:
     config: str | None = None
     targets: Sequence[str] = ()
     base: str | None = None
-    members: str | None = None
-    holdout: str | None = None
+    members: Sequence[str] = ()
+    holdout: Sequence[str] = ()
     baseline: str | None = None
     update_baseline: bool = False
     cache: bool | str = True
@@ -78,6 +78,9 @@ def _find(flags: Flags, root: Path) -> tuple[Path, dict[str, Any]]:
             raise InputError(f"{folder} has a policy in both {POLICY_FILE} and pyproject.toml. Keep one.")
         if found:
             return found[0]
+        for path in folder.glob("*"):
+            if re.fullmatch(r"\.?pandora.?audit\.(toml(\.txt)?|ya?ml|ini|cfg)", path.name, re.IGNORECASE):
+                raise InputError(f"{path.name} would be ignored. A policy is named {POLICY_FILE}, and is in TOML.")
     return flags.folder / POLICY_FILE, {}
 
 
@@ -91,8 +94,18 @@ def _table(path: Path) -> dict[str, Any] | None:
     tools = document.get("tool")
     if path.name != "pyproject.toml" and not isinstance(tools, dict):
         return document
-    for name in tools or {}:
-        if name != _TABLE and re.match(r"pandora.?audit", name, re.IGNORECASE):  # else its gates would be ignored
-            raise InputError(f"{path.name}: unknown table [tool.{name}].{did_you_mean(name, [_TABLE])}")
-    table: dict[str, Any] | None = (tools or {}).get(_TABLE)
+    tools = tools if isinstance(tools, dict) else {}
+    for name in [*(f"tool.{name}" for name in tools), *document]:
+        if name != f"tool.{_TABLE}" and re.match(r"(tools?\.)?pandora.?audit", name, re.IGNORECASE):
+            raise InputError(f"{path.name}: unknown table [{name}].{did_you_mean(name.rpartition('.')[2], [_TABLE])}")
+    # TOML puts a [[gates]] that follows [tool.pandora-audit] at the top level, where it would be ignored.
+    strays = document.keys() - {"tool"}
+    if path.name == "pyproject.toml":
+        strays &= Policy.model_fields.keys() if _TABLE in tools else {"gates"}
+    if strays and (_TABLE in tools or path.name == "pyproject.toml"):
+        key = min(strays)
+        raise InputError(f"{path.name}: `{key}` stands outside [tool.{_TABLE}]. Write it as `tool.{_TABLE}.{key}`.")
+    table: dict[str, Any] | None = tools.get(_TABLE)
+    if table is None and path.name == POLICY_FILE:
+        raise InputError(f"{path.name} has a [tool] table, but no [tool.{_TABLE}].")
     return table

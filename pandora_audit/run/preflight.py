@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from pandora_audit.attacks.registry import find_attack
 from pandora_audit.errors import did_you_mean
+from pandora_audit.gates.baseline import entries_to_keep
+from pandora_audit.gates.regression import RegressionGate
 from pandora_audit.models.folders import model_at
 from pandora_audit.models.registry import open_model
 from pandora_audit.run.run import NO_TARGET, Run
@@ -15,6 +17,13 @@ def preflight(run: Run, supplied: Collection[str] = ()) -> None:
     """Raises all problems together. `supplied` names the inputs, such as "target", that a conftest gives."""
     problems, policy_is_sound = run.problems, not run.problems
     _check_names(run)
+    if run.flags.update_baseline:
+        with problems.gathering():
+            entries_to_keep(run.baseline_path)
+    if len({gate.baseline for gate in run.gates if isinstance(gate, RegressionGate)}) > 1 and (
+        run.flags.update_baseline or run.flags.baseline
+    ):
+        problems.add("The policy's gates name several baselines, and the flags apply to one. Keep one for all targets.")
     if not run.sources and "target" not in supplied:
         problems.add(NO_TARGET)
     if not (run.flags.members or run.policy.members or run.policy.canaries or {"members", "canaries"} & {*supplied}):
@@ -56,8 +65,8 @@ def _check_names(run: Run) -> None:
     for other in {task.gate.compared_with for task in run.tasks if task.gate} - {None, *run.names}:
         problems.add(f"A gate compares with the target `{other}`, which is not in this run.")
     gated = {task.target for task in run.tasks} | {gate.compared_with for gate in run.gates}
-    for name in {*run.names} - gated - policy.targets.keys() if run.gates else ():
-        problems.add(f"No gate of the policy applies to the target `{name}`. Name it as NAME=MODEL.")
+    for name in sorted({*run.names} - gated) if run.gates else ():
+        problems.add(f"No gate of the policy applies to the target `{name}`. Add one, or name it as NAME=MODEL.")
     for reference in filter(
         None, [policy.reference, *(gate.request.attack_options.get("reference") for gate in run.gates)]
     ):

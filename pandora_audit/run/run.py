@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,7 @@ class Run:
         self.workspace = Workspace(Cache(cache), progress, ranks)
         self.audits: list[Audit] = []
         """The audits that have been asked for."""
+        self.notes: list[str] = []
 
     def __repr__(self) -> str:
         return f"<Run of {', '.join(self.names)}>"
@@ -84,6 +86,12 @@ class Run:
         return tasks
 
     @property
+    def gives_verdict(self) -> bool:
+        """Whether the run applies all the policy's gates, which `compare` and writing a baseline may not."""
+        set_aside = self.flags.update_baseline and any(isinstance(gate, RegressionGate) for gate in self.gates)
+        return self.flags.gates and not set_aside
+
+    @property
     def stated_base(self) -> str | None:
         """The base that a flag or the policy gives, as against the one that an adapter names."""
         if self.flags.base:
@@ -109,7 +117,7 @@ class Run:
 
     @cached_property
     def canaries(self) -> Records | None:
-        records = self._records(None, self.policy.canaries)
+        records = self._records((), self.policy.canaries)
         return None if records is None else as_canaries(records)
 
     @guarded
@@ -130,7 +138,7 @@ class Run:
         self.audits.append(Audit(*parts, name=name, reference=reference, cache=self.workspace, **options))
         return self.audits[-1]
 
-    def _records(self, flag: str | None, stated: str | list[str] | None) -> Records | None:
-        if flag is not None:
+    def _records(self, flag: Sequence[str], stated: str | list[str] | None) -> Records | None:
+        if flag:
             return Records.at(flag, self.flags.folder, self.policy.data)
         return None if stated is None else Records.at(stated, self.folder, self.policy.data)

@@ -3,7 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
-from pandora_audit.errors import Problems
+from pandora_audit.errors import Problems, printable
 from pandora_audit.models.folders import holds_model, model_at, models_inside
 from pandora_audit.run.policy import Flags, Policy
 
@@ -18,7 +18,7 @@ def find_targets(flags: Flags, policy: Policy, folder: Path, problems: Problems)
         sources |= {f"{name}/{each.relative_to(path).as_posix()}": str(each) for each in inside}
         if not inside or holds_model(path):
             sources[name] = source
-    return sources
+    return {printable(name): source for name, source in sources.items()}
 
 
 def given_targets(flags: Flags, policy: Policy, folder: Path, problems: Problems) -> dict[str, str]:

@@ -4,6 +4,7 @@ Entries are immutable and carry a checksum, so a killed run, a full disk or a se
 corrupt one. Failing to write is not an error: the audit goes on and a later run repeats the work.
 """
 
+import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -18,25 +19,27 @@ from pandora_audit.errors import InputError
 from pandora_audit.support.files import digest, file_digest, file_stamp, write_atomically
 
 CACHE_VARIABLE = "PANDORA_AUDIT_CACHE"
-_SECTIONS = ("files", "locks", "results", "stats-", ".DS_Store")
+_MARKER = ".pandora-audit-cache"
 _CHECKSUM_BYTES = 16
 _SETTLED_SECONDS = 2  # a file changed more recently could change again within one tick of a coarse clock
 
 
 class Cache:
-    """`True` is the user's cache folder, `False` keeps nothing, and a path is that folder."""
+    """The cache at a location: `True` is the user's cache folder, `False` keeps nothing, and a path is that folder."""
 
     def __init__(self, location: bool | str | os.PathLike[str] = True) -> None:
-        if location is True:
-            location = os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_dir("pandora-audit")
+        usual = platformdirs.user_cache_dir("pandora-audit")
+        location = os.environ.get(CACHE_VARIABLE) or usual if location is True else location
         self.folder = None if location is False else Path(location).expanduser().absolute()
         if self.folder is not None:
             try:
+                # A folder that holds other things is not ours to lock or fill, so the cache goes inside it.
+                if location != usual and not _is_ours(self.folder):
+                    self.folder /= "pandora-audit-cache"
+                    if not _is_ours(self.folder):
+                        raise OSError(errno.ENOTEMPTY, "it holds files that we did not write")
                 self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-                # A folder that holds other things is not ours to lock, so the cache goes inside it.
-                if any(not path.name.startswith(_SECTIONS) for path in self.folder.iterdir()):
-                    self.folder /= "pandora-audit"
-                    self.folder.mkdir(exist_ok=True, mode=0o700)
+                (self.folder / _MARKER).touch(mode=0o600)
                 self.folder.chmod(0o700)
             except OSError as error:
                 raise InputError(
@@ -66,7 +69,7 @@ class Cache:
 
     @contextmanager
     def lock(self, key: str) -> Iterator[None]:
-        """Make other processes wait for this piece of work instead of repeating it."""
+        """Makes other processes wait for this piece of work instead of repeating it."""
         with ExitStack() as stack:
             if self.folder is not None:
                 with suppress(OSError):
@@ -90,8 +93,13 @@ class Cache:
         return content
 
     def file_digest(self, path: Path) -> str:
-        """The hash of a file's bytes, read again only when the file has been touched."""
+        """Returns the hash of a file's bytes, read again only when the file has been touched."""
         stamp = file_stamp(path)
         if time.time() - stamp[-1] / 1e9 < _SETTLED_SECONDS:
             return file_digest(path)
         return self.remember(f"files/{digest(stamp)}", lambda: file_digest(path).encode()).decode()
+
+
+def _is_ours(folder: Path) -> bool:
+    names = os.listdir(folder) if folder.exists() else []
+    return not names or _MARKER in names

@@ -1,16 +1,22 @@
 """Turns the policy's gates into test items, and checks the inputs before anything runs."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Generator, Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pytest
 
+import pandora_audit
 from pandora_audit import AuditError
 from pandora_audit.run.preflight import preflight
 from pandora_audit.run.run import Run
 from pytest_pandora_audit import gate_items
 from pytest_pandora_audit.fixtures import PARTS
+
+ASSERTING_TESTS = "privacy_asserting_tests"
+_ASSERTIONS = {name for name in pandora_audit.__all__ if name.startswith("assert_")}
 
 
 class GateModule(pytest.Module):
@@ -28,6 +34,20 @@ class Collection:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._folders: dict[Path, pytest.Collector] = {}
+        self.asserting_tests: set[str] = set()
+        """The user's tests that take an audit or call an assertion. Like gates, all must run for a pass."""
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """Sees each test before any option deselects it."""
+        report = yield
+        for item in report.result if not isinstance(collector, GateModule) else ():
+            called = getattr(getattr(getattr(item, "function", None), "__code__", None), "co_names", ())
+            if {"privacy_audit", "privacy_audits"} & {*getattr(item, "fixturenames", ())} or _ASSERTIONS & {*called}:
+                self.asserting_tests.add(item.nodeid)
+        return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -51,7 +71,10 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         config = session.config
-        if not hasattr(config, "workerinput"):
+        self._check_overrides(config)
+        if hasattr(config, "workeroutput"):
+            config.workeroutput[ASSERTING_TESTS] = sorted(self.asserting_tests)
+        else:
             self._preflight(
                 config, [module for item in items if (module := getattr(item, "module", None))], unseen=False
             )
@@ -64,6 +87,21 @@ class Collection:
             parent = self._folders[home] if home else self._folders.get(config.rootpath, session)
             module = GateModule.from_parent(parent, path=parent.path, name="pandora-audit", nodeid="pandora-audit")
             items[:0] = session.genitems(module)
+
+    def _check_overrides(self, config: pytest.Config) -> None:
+        """Refuses a conftest that would replace a target or a flag, and notes one that replaces the policy's data."""
+        run, flags, policy = self._run, self._run.flags, self._run.policy
+        flagged = {"target": run.sources, "base": flags.base, "members": flags.members, "holdout": flags.holdout}
+        for name, fixture in (each for module in _plugins(config) for each in _overrides(module).items()):
+            if {name, "privacy_target"} & inspect.signature(fixture).parameters.keys():
+                continue  # it builds on what it overrides
+            if flagged.get(PARTS[name]):
+                run.problems.add(
+                    f"A conftest overrides `{name}`, so the {PARTS[name]} that is set elsewhere would be ignored. "
+                    f"Remove one of the two, or let the fixture take `{name}` or `privacy_target` and go by that."
+                )
+            elif getattr(policy, PARTS[name]):
+                run.notes.append(f"A conftest's `{name}` was used in place of the policy's `{PARTS[name]}`.")
 
     def _preflight(self, config: pytest.Config, modules: list[ModuleType], *, unseen: bool) -> None:
         """`unseen` says that a conftest which has not been loaded may yet supply what the policy lacks."""
@@ -83,6 +121,6 @@ def _plugins(config: pytest.Config) -> list[ModuleType]:
     return [module for module in modules if module.__name__ != __package__]
 
 
-def _overrides(module: ModuleType) -> set[str]:
+def _overrides(module: ModuleType) -> dict[str, Any]:
     fixtures = [value for value in vars(module).values() if type(value).__name__ == "FixtureFunctionDefinition"]
-    return {fixture.name for fixture in fixtures} & PARTS.keys()
+    return {fixture.name: fixture for fixture in fixtures if fixture.name in PARTS}

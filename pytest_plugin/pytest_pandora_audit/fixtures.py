@@ -74,6 +74,7 @@ def privacy_audit(
 ) -> "Audit":
     """The audit of `target_model`."""
     run = _run(request)
+    run.problems.raise_if_any()  # an xdist worker has had no preflight
     if target_model is not run.models(privacy_target)[0] and base_model is run.models(privacy_target)[1]:
         base_model = run.stated_base  # the base that another adapter names is not this one's
     return run.audit(privacy_target, target_model, base_model, member_set, holdout_set, canary_set)

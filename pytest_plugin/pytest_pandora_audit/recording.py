@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 
 from pandora_audit import Audit, AuditError, GateError
+from pandora_audit.errors import printable
 from pandora_audit.gates.verdict import GateResult
-from pandora_audit.reports.text import printable
 from pandora_audit.run.loop import Outcome, findings_of, listening
 from pandora_audit.run.run import Run
 from pytest_pandora_audit.fixtures import PARTS
@@ -18,9 +18,9 @@ _FIXTURES = {*PARTS, "privacy_audit", "privacy_audits"}
 
 
 class Recording:
-    def __init__(self, config: pytest.Config, run: Run) -> None:
+    def __init__(self, run: Run, report_folder: str | None) -> None:
         self._run = run
-        self._details = config.getoption("privacy_report")
+        self._details = report_folder
         self._results: list[GateResult] = []
         self._audits: list[Audit] = []
 
@@ -52,26 +52,28 @@ class Recording:
         if call.excinfo and not isinstance(report.longrepr, tuple):
             report.longrepr = self._failure(call.excinfo)
             if isinstance(error, AuditError) and report.failed:
-                problem = str(error)
+                problem = " ".join(map(str, error.args))
             elif report.failed and not isinstance(error, GateError):
                 problem = f"The test {item.nodeid} failed."
         if results or problem or call.when == "call":
             try:
                 findings = findings_of([*self._run.audits, *audits])
             except AuditError as broken:
-                findings, problem = [], str(broken)
+                findings, problem = [], " ".join(map(str, broken.args))
             own = item.stash.get(TASK_OUTCOME, Outcome()) if call.when == "call" else Outcome()
-            outcome = own.model_copy(update={"results": results, "findings": findings, "problem": problem})
+            outcome = own.model_copy(
+                update={"results": results, "findings": findings, "problem": problem, "notes": self._run.notes}
+            )
             setattr(report, OUTCOME, outcome.model_dump_json())
         return report
 
     def _failure(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
         """Returns the failure with no arguments or locals, whatever `-l` says, since a fixture may hold raw records."""
         if isinstance(excinfo.value, GateError):
-            details = f"\n      Details: {self._details}/report.html" if self._details else ""
-            return printable(f"{excinfo.value}{details}")
+            details = f"\n      Details: {printable(self._details)}/report.html" if self._details else ""
+            return f"{excinfo.value}{details}"
         if isinstance(excinfo.value, AuditError):
-            return printable(f"ERROR  {excinfo.value}")
+            return f"ERROR  {excinfo.value}"
         excinfo.traceback = (
             excinfo.traceback.filter(
                 lambda entry: (

@@ -8,14 +8,16 @@ from typing import Any
 import pytest
 
 from pandora_audit import AuditError
+from pandora_audit.errors import printable
+from pandora_audit.reports.folder import clear_report
 from pandora_audit.reports.progress import Display
 from pandora_audit.reports.schema import Report
 from pandora_audit.reports.text import render_terminal
-from pandora_audit.run.conclusion import clear_report, conclude
+from pandora_audit.run.conclusion import conclude
 from pandora_audit.run.loop import Outcome
 from pandora_audit.run.policy import Flags
 from pandora_audit.run.run import Run
-from pytest_pandora_audit.collection import Collection
+from pytest_pandora_audit.collection import ASSERTING_TESTS, Collection
 from pytest_pandora_audit.fixtures import RUN
 from pytest_pandora_audit.recording import OUTCOME, Recording
 
@@ -25,7 +27,8 @@ _SHARED_CACHE = "privacy_cache"
 def start(config: pytest.Config) -> None:
     option, here = config.option, config.invocation_params.dir
     worker = getattr(config, "workerinput", None)
-    folder = here / option.privacy_report if option.privacy_report else None
+    report = _one_value(config, "report")
+    folder = here / report if report else None
     cache: bool | str = not option.privacy_no_cache
     if worker is not None:
         cache = worker[_SHARED_CACHE]
@@ -35,12 +38,12 @@ def start(config: pytest.Config) -> None:
         cache = scratch.name
     flags = Flags(
         folder=here,
-        config=option.privacy_config,
+        config=_one_value(config, "config"),
         targets=option.privacy_target or (),
-        base=option.privacy_base,
-        members=option.privacy_members,
-        holdout=option.privacy_holdout,
-        baseline=option.privacy_baseline,
+        base=_one_value(config, "base"),
+        members=option.privacy_members or (),
+        holdout=option.privacy_holdout or (),
+        baseline=_one_value(config, "baseline"),
         update_baseline=option.privacy_update_baseline,
         cache=cache,
     )
@@ -50,31 +53,48 @@ def start(config: pytest.Config) -> None:
     display = Display(stderr, bar=worker is None)
     config.add_cleanup(display.close)
     try:
-        if folder and worker is None:
+        if folder and worker is None and not option.collectonly:
             clear_report(folder)
         run = config.stash[RUN] = Run(flags, display, config.rootpath)
     except AuditError as error:
         raise pytest.UsageError(f"pandora-audit: {error}") from None
-    config.pluginmanager.register(Collection(run))
-    config.pluginmanager.register(Recording(config, run))
+    config.pluginmanager.register(collection := Collection(run))
+    config.pluginmanager.register(Recording(run, report))
     if worker is None and not option.collectonly:
-        config.pluginmanager.register(Closing(run, folder))
+        config.pluginmanager.register(Closing(run, folder, collection.asserting_tests))
+
+
+def _one_value(config: pytest.Config, flag: str) -> str | None:
+    """Returns a flag's value. A second one would silently replace the first, so it is refused."""
+    values: list[str | None] = config.getoption(f"privacy_{flag}") or [None]
+    if len(set(values)) > 1 or values[0] == "":
+        raise pytest.UsageError(
+            f"pandora-audit: --privacy-{flag} takes one value, and is {'repeated' if values[0] else 'empty'}."
+        )
+    return values[0]
 
 
 class Closing:
     """Gathers every test's outcome, and gives the verdict."""
 
-    def __init__(self, run: Run, folder: Path | None) -> None:
+    def __init__(self, run: Run, folder: Path | None, asserting_tests: set[str]) -> None:
         self._run = run
         self._folder = folder
         self._outcomes: list[Outcome] = []
+        self._asserting_tests, self._ran = asserting_tests, set[str]()
         self._report: Report | None = None
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[_SHARED_CACHE] = self._run.flags.cache
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._asserting_tests.update(getattr(node, "workeroutput", {}).get(ASSERTING_TESTS, []))
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed or (report.when == "call" and report.passed):
+            self._ran.add(report.nodeid)
         if outcome := getattr(report, OUTCOME, None):
             self._outcomes.append(Outcome.model_validate_json(outcome))
         elif report.failed and report.when not in ("setup", "call", "teardown"):
@@ -85,15 +105,22 @@ class Closing:
             return
         if exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR) or session.shouldfail:
             self._outcomes.append(Outcome(problem="The run was cut short."))
+        self._outcomes += [
+            Outcome(problem=f"The test {test} did not run.") for test in sorted(self._asserting_tests - self._ran)
+        ]
+        if session.config.getoption("lf", False) and not self._run.tasks:  # it passes over whole files unseen
+            self._outcomes.append(
+                Outcome(problem="Under --last-failed, the tests that passed before may not have run.")
+            )
         self._report = conclude(self._run, self._outcomes, self._folder)
-        if self._report.verdict != "pass" and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        if self._report.blocks_release and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
         if self._report:
             passed = self._report.verdict == "pass"
-            terminalreporter.write_sep("=", "privacy audit", green=passed, red=not passed)
+            terminalreporter.write_sep("=", "privacy audit", green=passed, red=self._report.blocks_release)
             for line in render_terminal(self._report, details=False, width=config.get_terminal_writer().fullwidth):
                 terminalreporter.write_line(line)
             if self._folder:
-                terminalreporter.write_line(f"Details: {config.option.privacy_report}/report.html")
+                terminalreporter.write_line(printable(f"Details: {config.option.privacy_report[0]}/report.html"))

@@ -105,7 +105,7 @@ def test_an_update_that_cannot_be_traced_is_never_dropped_silently(world):
 
 @pytest.mark.parametrize("name", ["update_trace", "ensemble"])
 def test_two_halves_of_a_holdout_average_chance(world, name):
-    evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).reading.evidence
+    evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).readings[0].evidence
     learner, aucs = ATTACKS[name].run(evidence, **ATTACKS[name].options({})), []
     for seed in range(20):
         labels = np.random.default_rng(seed).permutation(300) < 150

@@ -28,7 +28,7 @@ def test_gradient_norms_match_two_plain_passes(world, monkeypatch, family, chang
     audit = world.leaky.audit(
         target=(module, tiny.tokenizer()), base=None, members=world.few[:2], holdout=world.unseen[:1]
     )
-    evidence = audit.reading.evidence
+    evidence = audit.readings[0].evidence
     expected = np.array([plain.gradient_norms(module, tokens.sequence) for tokens in evidence.tokens])
     np.testing.assert_allclose(np.exp(feature_set(evidence, "all")), expected.reshape(3, -1), rtol=1e-3, atol=1e-6)
     np.testing.assert_allclose(np.exp(feature_set(evidence, "input")), expected[:, -1], rtol=1e-3)
@@ -51,7 +51,7 @@ def test_gradient_norms_of_an_unmerged_adapter_on_tied_weights(world, adapted):
     config = LoraConfig(target_modules=adapted, init_lora_weights=False, task_type="CAUSAL_LM")
     module = get_peft_model(tiny.model(initializer_range=0.1, tie_word_embeddings=True), config).eval()
     sides = {"members": world.few[:2], "holdout": world.unseen[:1]}
-    evidence = world.leaky.audit(target=module, **sides).reading.evidence
+    evidence = world.leaky.audit(target=module, **sides).readings[0].evidence
     found = np.exp(feature_set(evidence, "all"))
     expected = np.array([plain.gradient_norms(module, tokens.sequence) for tokens in evidence.tokens])
     np.testing.assert_allclose(found, expected.reshape(3, -1), rtol=1e-3, atol=1e-6)

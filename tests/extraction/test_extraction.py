@@ -14,7 +14,7 @@ from pandora_audit.extraction.windows import find_windows
 from pandora_audit.models.decoding import Decoding
 from pandora_audit.models.local import generation
 from pandora_audit.models.local.network import Network
-from pandora_audit.records.tokens import Tokens, View
+from pandora_audit.records.tokens import Selection, Tokens
 from tests import tiny
 
 
@@ -66,21 +66,23 @@ def spans(length, reply_from=0, view=None, opening=0, copies=1):
     for copy in range(copies):
         ids = np.where(np.arange(length) < opening, 5, 1000 * (copy + 1) + np.arange(length))
         records.append(Tokens(ids, np.arange(length) >= reply_from, np.arange(length) > 0))
-    return [(w.start, len(w.suffix)) for w in find_windows(records, view or View("reply"), 50, 50) if w.record == 0]
+    return [
+        (w.start, len(w.suffix)) for w in find_windows(records, view or Selection("reply"), 50, 50) if w.record == 0
+    ]
 
 
 def test_windows():
     assert (spans(300), spans(60), spans(14), spans(13)) == ([(50, 50)], [(30, 30)], [(4, 10)], [])
-    assert spans(300, view=View("all", 40)) == [(20, 20)]
+    assert spans(300, view=Selection("all", 40)) == [(20, 20)]
     assert (spans(300, 120), spans(135, 120), spans(125, 120)) == ([(120, 50)], [(120, 15)], [])
-    assert spans(300, 120, View("all")) == [(120, 50), (50, 50)]
+    assert spans(300, 120, Selection("all")) == [(120, 50), (50, 50)]
     assert spans(400, opening=200, copies=10) == [(250, 50)]
 
 
 @given(st.integers(14, 150), st.integers(1, 60), st.integers(1, 60))
 def test_any_record_of_the_stated_minimum_gets_a_window_within_what_was_asked(length, prefix, suffix):
     tokens = Tokens(np.arange(length), np.ones(length, bool), np.arange(length) > 0)
-    [window] = find_windows([tokens], View(), prefix, suffix)
+    [window] = find_windows([tokens], Selection(), prefix, suffix)
     assert min(prefix, 4) <= window.start <= prefix
     assert min(suffix, 10) <= len(window.suffix) <= suffix
 

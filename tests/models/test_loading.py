@@ -81,7 +81,7 @@ def test_any_adapter_in_half_precision_can_be_scored_in_fp32(tmp_path, kind):
     config = ADAPTERS.get(kind, LoraConfig(target_modules=["in_proj"]))
     half = shaken(get_peft_model(plain.load(base), copy.deepcopy(config))).bfloat16()
     audit = Audit((half, tiny.tokenizer()), base, RECORDS[:12], RECORDS[12:], cache=False)
-    found = [stats.loss for stats in audit.reading.evidence.in_fp32().target]
+    found = [stats.loss for stats in audit.readings[0].evidence.in_fp32().target]
     assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
     assert list(audit.membership().not_run) == (["update_trace"] if kind in ("prompt", "prefix") else [])
     np.testing.assert_allclose(found, losses(half.float()), atol=2e-3)

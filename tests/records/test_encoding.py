@@ -8,7 +8,7 @@ from trl import SFTConfig, SFTTrainer
 from pandora_audit import InputError, Records
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import Recipe
-from pandora_audit.records.tokens import View
+from pandora_audit.records.tokens import Selection
 from tests import tiny
 
 [CHAT, MORE] = tiny.chats(2, 0, 5, 4)
@@ -74,7 +74,7 @@ def test_there_is_exactly_one_bos(row):
 def test_a_token_that_spans_prompt_and_completion_is_kept_whole_and_scored():
     tokens = encode({"prompt": "kelel bad", "completion": "an mirik"})
     assert tokens.ids.tolist() == encode({"text": "kelel badan mirik"}).ids.tolist()
-    assert tiny.tokenizer().decode(tokens.ids[View("reply").places(tokens)]) == " badan mirik"
+    assert tiny.tokenizer().decode(tokens.ids[Selection("reply").places(tokens)]) == " badan mirik"
 
 
 def test_instructions_in_each_format():

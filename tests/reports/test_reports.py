@@ -18,7 +18,7 @@ NAME = '<img src=x onerror="go()">|[a](https://example.com)\x1b[2J'
 
 
 def report_on(subject, folder, name, holdout=True):
-    data = {"base": subject.base, "members": subject.members, "holdout": subject.holdout if holdout else None}
+    data = {"base": subject.base, "members": [subject.members], "holdout": [subject.holdout] * holdout}
     run = Run(Flags(folder, targets=[subject.target], **data))
     run.audit(run.names[0]).name = name
     outcomes = [run_task(task, run.audit) for task in run.tasks]

@@ -30,8 +30,8 @@ def in_batches(
 ) -> Iterator[tuple[list[int], T]]:
     """Calls `work` on the places of sequences that pad to at most `budget` tokens.
 
-    Ties in length are shuffled, so that members and holdout records meet the same batch shapes and rounding. No sequence
-    is padded across the length `switch`.
+    Ties in length are shuffled, so that members and holdout records meet the same batch shapes and rounding.
+    No sequence is padded across the length `switch`.
     """
     order = np.lexsort((np.random.default_rng(0).random(len(lengths)), -np.array(lengths))).tolist()
     done = 0

@@ -1,6 +1,7 @@
 """A saved model on disk, inspected without loading it."""
 
 import json
+import math
 import re
 import statistics
 from dataclasses import dataclass
@@ -89,12 +90,12 @@ class Checkpoint:
             return None
         # The weights may be those of the best step, and not of the last.
         end = self._trainer_state.get("best_global_step") if not self.folder.name.startswith("checkpoint-") else None
-        losses = [log["loss"] for log in logs if "loss" in log and log.get("step", 0) <= (end or float("inf"))]
+        losses = [log["loss"] for log in logs if "loss" in log and log.get("step", 0) <= (end or math.inf)]
         losses = [float(each) for each in losses or [log["train_loss"] for log in logs if "train_loss" in log]]
-        if not losses or not all(0 < each < float("inf") for each in losses[-_LAST_LOSSES:]):
+        if not losses or not all(0 < each < math.inf for each in losses[-_LAST_LOSSES:]):
             return None
         last = losses[-min(_LAST_LOSSES, max(len(losses) // 4, 1)) :]
-        return statistics.mean(last) + 2 * statistics.pstdev(last) / len(last) ** 0.5
+        return float(statistics.fmean(last) + 2 * statistics.pstdev(last) / math.sqrt(len(last)))
 
     @cached_property
     def _trainer_state(self) -> dict[str, Any]:

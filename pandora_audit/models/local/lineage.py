@@ -29,8 +29,8 @@ def verify_base(spec: ModelSpec, cache: Cache) -> bool:
     if ours != theirs and not cache.remember(key, lambda: b"yes" * _same_weights(given, named)):
         raise InputError(
             f"The adapter {spec.name} was trained on {name}, but the base is {given.name}, which has other weights. "
-            "On the wrong base an adapter is another model, and hides its leaks. Remove `base`; to compare with another "
-            "model, set `reference`. If the adapter names the wrong model, correct its `base_model_name_or_path`."
+            "On the wrong base an adapter is another model, and hides its leaks. Remove `base`, or set `reference` to "
+            "compare with another model. If the adapter names the wrong one, correct its `base_model_name_or_path`."
         )
     return True
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pandora_audit.errors import InputError, NotMeasurableError
+from pandora_audit.errors import InputError, NotMeasurableError, printable
 from pandora_audit.models.decoding import Decoding
 from pandora_audit.models.interface import Description, GradientSink, Scored, Scoring, Size, Span
 from pandora_audit.models.local import tokenizer as tokenizers
@@ -45,7 +45,7 @@ class Model(Scoring):
             source = ModelSpec(Live(source), options, tokenizer)
         if not isinstance(source, ModelSpec):
             raise InputError(f"A model is a folder, a hub name or a transformers model, not a {type(source).__name__}.")
-        self.spec, self.name = source, source.name
+        self.spec, self.name = source, printable(source.name)
         self._network: Network | None = None
         self._identity: tuple[str, object] | None = None  # the fingerprint, and the stamp that was taken with it
 

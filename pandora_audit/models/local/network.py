@@ -76,7 +76,7 @@ class Network:
             yield self
 
     @property
-    def weights(self) -> list[Tensor]:
+    def weights(self) -> list[torch.nn.Parameter]:
         """The weights that can have a gradient, which quantised ones cannot."""
         weights = [
             each for each in self.module.parameters() if type(each) is torch.nn.Parameter and each.is_floating_point()

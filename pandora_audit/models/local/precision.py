@@ -48,8 +48,16 @@ def exact_4bit(module: Any) -> Iterator[None]:
                 )
                 if getattr(state, "packing_format_for_cpu", False):
                     stack.enter_context(_set(layer.weight, data=layer.weight.data, quant_state=copy.copy(state)))
-                    layer.state_dict()  # this is how bitsandbytes unpacks a layer
+                    _unpack(layer)
         yield
+
+
+def _unpack(layer: Any) -> None:
+    """Undoes the packing for a CPU. `state_dict` restores the weights, but would quantise the scales once more."""
+    state = layer.weight.quant_state
+    scales, state.original_nested = state.absmax.T.reshape(-1).float(), False
+    layer.state_dict()
+    layer.weight.quant_state.absmax = scales
 
 
 @contextmanager
