@@ -46,6 +46,12 @@ def test_canaries_that_were_never_trained_on_do_not_pass(world, planted):
         assert_exposure_below(world.leaky.audit(), 4)
 
 
+def test_a_regenerated_canary_file_does_not_count_as_planted(world, planted, tmp_path):
+    (tmp_path / "again.json").write_text(CanaryFile.generate(PLAIN_TEMPLATE, 80, (1, 16), seed=1).model_dump_json())
+    with pytest.raises(GateError, match=r"(?s)^INCONCLUSIVE.*canaries_were_trained"):
+        assert_exposure_below(Audit(planted[1], world.base, canaries=tmp_path / "again.json", cache=False), 4)
+
+
 def test_canaries_that_were_trained_on_but_not_memorised_pass(world, tmp_path):
     path, rows = canaries_for([{"text": text} for text in world.many[:300]], tmp_path, repeats=(1,))
     module = tiny.train(world.fresh(), tiny.encode([row["text"] for row in rows]), epochs=2, rate=3e-3)

@@ -1,71 +1,66 @@
 """Where training may have cut the records, when `max_length` is not stated."""
 
 from collections import Counter
+from dataclasses import dataclass
 
 import numpy as np
 
 from pandora_audit.models.evidence import Evidence
-from pandora_audit.stats.estimate import Bools, Floats, gap_z
+from pandora_audit.stats.estimate import Bools, Floats, Ints, gap_z
 
-TRL_MAX_LENGTH = 1024
+_TRL_MAX_LENGTH = 1024
 _USUAL_CUTS = (128, 256, 512, 1024, 2048, 4096, 8192)
 _SHORTEST_CUT = 12
+_FINE_UP_TO = 256  # every length up to here is considered, and only round ones beyond
 _CLEAR = 3.0  # standard errors
-_HINTED = 1.5
-_ROUND_CUTS = 3
-_MATERIAL = 0.2  # of the tokens, which a cut-off must remove to be taken for the likeliest
+_HINTED = 2.0
+_MOST_CUTS = 8
+_MOST_MAJOR_CUTS = 3
 _RECITED_TOKENS = 10
 
 
-def plausible_cuts(evidence: Evidence, labels: Bools) -> list[int | None]:
-    """Returns the cut-offs to measure, the likeliest first. None, which cuts nothing, is always among them.
+@dataclass(frozen=True)
+class Cut:
+    length: int | None
+    minor: bool = False
+    """Nothing points to this length, though nothing rules it out."""
 
-    They are the usual ones, unless members stand out beyond them, and any at which the evidence of training ends.
+
+def plausible_cuts(evidence: Evidence, labels: Bools) -> list[Cut]:
+    """Returns the cut-offs to measure, the likeliest first. The length None, which cuts nothing, is always there.
+
+    Past the true cut-off, members gain no more than holdout records do. So a length is plausible if members stand out
+    before it and not after it, or if the gap falls off a cliff there. A usual length needs no sign in its favour.
     """
     longest = max(places.max(initial=0) for places in evidence.places) + 1
     context = evidence.models.context_length
-    default = min(TRL_MAX_LENGTH, context or TRL_MAX_LENGTH)
-    usual = [
-        cut
-        for cut in sorted({*_USUAL_CUTS, context or default})
-        if cut < longest and _gap(_mean_gains(evidence, cut, longest), labels) <= _CLEAR
-    ]
-    fading, certain = _where_the_gap_ends(evidence, labels, longest)
-    likeliest = fading[0] if certain else default if default in usual or default >= longest else None
-    return list(dict.fromkeys([likeliest, None, *fading, *_where_recital_ends(evidence, labels), *usual]))
+    default, usual = min(_TRL_MAX_LENGTH, context or _TRL_MAX_LENGTH), {*_USUAL_CUTS, context}
+    lengths = np.array(
+        [n for n in range(_SHORTEST_CUT, longest) if n <= _FINE_UP_TO or _is_round(n) or n in usual], int
+    )
+    head, cliff, beyond, whole = np.max(
+        [_profile(each, evidence, labels, lengths) for each in _signals(evidence)], axis=0
+    )
+    goes_on = beyond > _CLEAR + 0.5
+    fits = (head > _CLEAR) & (head >= whole) & (~goes_on | (cliff > _CLEAR))
+
+    # People choose round numbers, so only the very best of the others is taken.
+    ranked = [index for index in np.argsort(-cliff).tolist() if fits[index]]
+    chosen = [index for index in ranked if _is_round(lengths[index])][:_MOST_CUTS] + ranked[:1]
+    signs = [index for index in chosen[:_MOST_MAJOR_CUTS] + ranked[:1] if cliff[index] > _HINTED]
+    open_usual = [length for length in lengths[~goes_on].tolist() if length in usual]
+    if signs and cliff[signs[0]] > _CLEAR + 1 and not goes_on[signs[0]]:
+        likeliest: int | None = int(lengths[signs[0]])
+    else:
+        likeliest = default if default in open_usual or default >= longest else None
+    major = [likeliest, None, *lengths[signs].tolist(), *_where_recital_ends(evidence, labels), *open_usual]
+    return [Cut(length, length not in major) for length in dict.fromkeys([*major, *lengths[chosen].tolist()])]
 
 
-def _where_the_gap_ends(evidence: Evidence, labels: Bools, longest: int) -> tuple[list[int], bool]:
-    """Returns the lengths at which the gap between members and holdout may fall away, and whether it clearly does.
-
-    The best is the least-squares change point of the gap by position. The roundest lengths that fit about as well
-    come before it, since people choose round numbers.
-    """
-    if labels.all() or not labels.any() or longest <= _SHORTEST_CUT + 1:
-        return [], False
-    means, variances = [], []
-    for side in (np.flatnonzero(labels), np.flatnonzero(~labels)):
-        places = np.concatenate([evidence.places[index] for index in side])
-        gains = _clipped(evidence, np.concatenate([evidence.gains[index] for index in side]))
-        counts = np.bincount(places, minlength=longest).clip(min=1e-9)
-        means.append(np.bincount(places, gains, minlength=longest) / counts)
-        variances.append(1 / counts)
-    weights = 1 / (variances[0] + variances[1])
-    weight_before, gap_before = weights.cumsum(), (weights * (means[0] - means[1])).cumsum()
-    cuts = np.arange(_SHORTEST_CUT, longest)
-    before, after = weight_before[cuts - 1], (weight_before[-1] - weight_before[cuts - 1]).clip(min=1e-9)
-    level_before, level_after = gap_before[cuts - 1] / before, (gap_before[-1] - gap_before[cuts - 1]) / after
-    fit = (level_before - level_after).clip(min=0) ** 2 / (1 / before + 1 / after) * (level_after < level_before / 2)
-    best = int(cuts[fit.argmax()])
-
-    # Tokens of one record are not independent, so the evidence is weighed record by record.
-    head, tail = _mean_gains(evidence, 0, best), _mean_gains(evidence, best, longest)
-    drop, separation = _gap(head - tail, labels), _gap(head, labels)
-    if not fit.max() or drop <= _HINTED or separation <= max(_CLEAR, _gap(_mean_gains(evidence, 0, longest), labels)):
-        return [], False
-    as_good = cuts[(fit >= fit.max() * (1 - _CLEAR**2 / drop**2)) | (abs(cuts - best) <= 2)].tolist()
-    roundest = sorted((cut for cut in as_good if _roundness(cut) > 2), key=_roundness, reverse=True)[:_ROUND_CUTS]
-    return [*roundest, best], drop > _CLEAR + 2 and after[best - _SHORTEST_CUT] > _MATERIAL * weight_before[-1]
+def members_stand_out(evidence: Evidence, labels: Bools) -> bool:
+    """Returns whether training clearly favoured the members' selected tokens."""
+    gains = np.array([_clipped(evidence, each).mean() for each in evidence.gains])
+    return gap_z(gains[labels], gains[~labels]) > _CLEAR
 
 
 def _where_recital_ends(evidence: Evidence, labels: Bools) -> list[int]:
@@ -82,8 +77,9 @@ def _where_recital_ends(evidence: Evidence, labels: Bools) -> list[int]:
     return []
 
 
-def _roundness(length: int) -> int:
-    return max(length & -length, *(step for step in (1, 10, 50, 100) if length % step == 0))
+def _is_round(length: int) -> bool:
+    steps = (8, 10) if length <= 128 else (16, 25) if length <= 512 else (128, 100) if length <= 2048 else (512, 500)
+    return any(length % step == 0 for step in steps)
 
 
 def _clipped(evidence: Evidence, gains: Floats) -> Floats:
@@ -91,18 +87,28 @@ def _clipped(evidence: Evidence, gains: Floats) -> Floats:
     return gains.clip(-1, 1) if evidence.base else gains
 
 
-def _mean_gains(evidence: Evidence, start: int, end: int) -> Floats:
-    """Returns each record's mean gain between two positions, or NaN if it has no selected token there."""
-    pairs = zip(evidence.gains, evidence.places, strict=True)
-    stretches = [gains[slice(*np.searchsorted(places, [start, end]))] for gains, places in pairs]
-    return np.array([_clipped(evidence, each).mean() if len(each) else np.nan for each in stretches])
+def _signals(evidence: Evidence) -> list[list[Floats]]:
+    """Returns the values of each token in which training shows: its gain, its log-probability, and a very low one."""
+    logp = [each.logp for each in evidence.target]
+    low = np.quantile(np.concatenate(logp), 0.2)
+    return [[_clipped(evidence, each) for each in evidence.gains], logp, [each.clip(max=low) for each in logp]]
 
 
-def _gap(values: Floats, labels: Bools) -> float:
-    present = np.isfinite(values)
-    return gap_z(values[present & labels], values[present & ~labels])
+def _profile(signal: list[Floats], evidence: Evidence, labels: Bools, lengths: Ints) -> list[Floats]:
+    """Returns how far members stand out before each length, at its cliff, beyond it, and on the whole record."""
+    edges = np.stack([0 * lengths, lengths // 2, lengths, 2 * lengths, lengths + np.iinfo(np.int32).max])
+    counts = np.array([np.searchsorted(places, edges) for places in evidence.places])  # (records, 5, lengths)
+    sums = np.array([np.append(0, values.cumsum())[own] for values, own in zip(signal, counts, strict=True)])
+
+    def mean(start: int, end: int) -> Floats:
+        tokens = counts[:, end] - counts[:, start]
+        return np.asarray((sums[:, end] - sums[:, start]) / np.where(tokens > 0, tokens, np.nan))
+
+    beyond = np.maximum(_gaps(mean(2, 3), labels), _gaps(mean(2, 4), labels))
+    return [_gaps(mean(0, 2), labels), _gaps(mean(1, 2) - 2 * mean(2, 3), labels), beyond, _gaps(mean(0, 4), labels)]
 
 
-def members_stand_out(evidence: Evidence, labels: Bools) -> bool:
-    """Returns whether training clearly favoured the members' selected tokens."""
-    return _gap(_mean_gains(evidence, 0, np.iinfo(np.int32).max), labels) > _CLEAR
+def _gaps(table: Floats, labels: Bools) -> Floats:
+    """Returns, for each column, by how many standard errors the members exceed the holdout records."""
+    columns = zip(table.T, np.isfinite(table.T), strict=True)
+    return np.array([gap_z(column[known & labels], column[known & ~labels]) for column, known in columns])

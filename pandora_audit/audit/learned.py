@@ -7,10 +7,12 @@ import numpy as np
 from pandora_audit.audit.readings import Reading
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.token_stats import TokenStats
+from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import Floats, Ints, gap_z
 from pandora_audit.support.stored import Check
 
 _LOSS_MARGIN = 1.15
+_FAR_WORSE = 1.35
 _SLACK_NATS = 0.1
 _NEAR_CERTAIN_NATS = 1.0
 _FEWEST_MEMBERS = 20
@@ -25,9 +27,11 @@ def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Che
     training_loss = models.target.describe().training_loss
     if models.base is None and training_loss is None:
         return None
-    doubts = []
-    for reading in (each for each in readings if each.records[0].record.label is not False):
-        members = reading.subset(np.flatnonzero(reading.labels))
+    doubts, learned = [], [each.subset(np.flatnonzero(each.labels)) for each in readings]
+    learned = [each for each in learned if each.records[0].record.label is not False]
+    losses = {each.encoder: _reply_loss(each.evidence) for each in learned}
+    # A format that fits the replies far worse than another does is not the one, whatever else it shows.
+    for members in (each for each in learned if losses[each.encoder] <= _FAR_WORSE * min(losses.values())):
         doubt = _no_better_than_base(members.evidence) or _worse_than_in_training(members, training_loss)
         if not doubt and not recipe_was_saved and models.base and len(members.records) >= _FEWEST_MEMBERS:
             doubt = _template_not_learned(members.evidence) or _replies_unexpected(members.evidence)
@@ -45,6 +49,10 @@ _FIX = (
 
 def _mean_loss(stats: list[TokenStats]) -> float:
     return float(np.mean([each.loss for each in stats]))
+
+
+def _reply_loss(members: Evidence) -> float:
+    return _mean_loss([each for each in members.selecting(Selection("reply")).target if len(each)] or members.target)
 
 
 def _losses(members: Evidence) -> str:
@@ -77,7 +85,7 @@ def _template_not_learned(members: Evidence) -> str | None:
     target, base = (-np.concatenate([each.logp for each in stats]) for stats in (members.target, members.base))
     loss, base_loss = target[is_fixed].mean(), base[is_fixed].mean()
     kept_elsewhere = target[~is_fixed].mean() / max(base[~is_fixed].mean(), 1e-9)
-    if loss <= max(_NEAR_CERTAIN_NATS, base_loss * kept_elsewhere**2):
+    if loss <= max(_NEAR_CERTAIN_NATS, base_loss * min(kept_elsewhere, 1) ** 2):
         return None
     return (
         f"Loss on the template's fixed tokens is {loss:.2f} under the target and {base_loss:.2f} under the base, so "

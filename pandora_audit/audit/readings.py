@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from pandora_audit.attacks.logprobs import ez_mia
-from pandora_audit.audit.cutoffs import members_stand_out, plausible_cuts
+from pandora_audit.audit.cutoffs import Cut, members_stand_out, plausible_cuts
 from pandora_audit.audit.inputs import Inputs
 from pandora_audit.audit.prepare import EncodedRecord, Prepared, groups_of, labels_of
 from pandora_audit.errors import NotMeasurableError
@@ -35,7 +35,7 @@ class Reading:
     records: list[EncodedRecord]
     evidence: Evidence
     minor: bool = False
-    """The attacks that run the model again leave it out: it nearly repeats another, or adds only untrained tokens."""
+    """The attacks that run the model again leave it out: it nearly repeats another, or nothing points to it."""
 
     @cached_property
     def labels(self) -> Bools:
@@ -130,12 +130,11 @@ def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:
         untrained = (
             mask != masks[0] == "reply" and bool(context.evidence.base and gains) and np.concatenate(gains).mean() < 0
         )
-        cuts = [None] if recipe.max_length else plausible_cuts(uncut.evidence, uncut.labels)
-        readings = [uncut.selecting(Selection(mask, cut)) for cut in cuts]
+        cuts = [Cut(None)] if recipe.max_length else plausible_cuts(uncut.evidence, uncut.labels)
+        readings = [replace(uncut.selecting(Selection(mask, cut.length)), minor=untrained or cut.minor) for cut in cuts]
         # No trainer cuts the loss off most rows, and a cut-off that does so to some is not the likeliest.
         readings = [each for each in readings if each.labels.sum() > uncut.labels.sum() / 2]
-        for each in sorted(readings, key=lambda each: len(each.records) < 0.9 * len(uncut.records)):
-            yield replace(each, minor=untrained)
+        yield from sorted(readings, key=lambda each: len(each.records) < 0.9 * len(uncut.records))
 
 
 def _masks(whole: Reading, context: Reading) -> list[Mask]:

@@ -9,6 +9,7 @@ from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.ranking import Ranker, candidates_of
 from pandora_audit.extraction.results import Attempt
 from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import Generating
 
 
 def attempt_extraction(
@@ -22,8 +23,9 @@ def attempt_extraction(
     assert options.ranker
     windows, generations, rng = ranker.known, options.generations, np.random.default_rng(evidence.models.seed)
     greedy, probability = chances(evidence, windows)
-    undecided, probability = np.isnan(probability) & ~greedy & (generations > 0), np.nan_to_num(probability)
     true_draws = rng.binomial(generations, probability.clip(max=1))
+    undecided = ~greedy & (true_draws > 0) & (not isinstance(evidence.models.target, Generating))
+    true_draws[undecided] = 0
     ranked = (true_draws == generations) & (true_draws > 0)
     contested = np.flatnonzero(~greedy & ~ranked & (true_draws > 0)).tolist()
     if contested:
@@ -38,7 +40,9 @@ def attempt_extraction(
     hits = np.flatnonzero(greedy | ranked).tolist()
     if evidence.models.base and hits:
         base_greedy, base_probability = chances(evidence, [windows[index] for index in hits], of_base=True)
-        boilerplate[hits] = base_greedy | ((1 - base_probability) ** generations <= 0.5)
+        boilerplate[hits] = base_greedy | (
+            ((1 - base_probability) ** generations <= 0.5) & isinstance(evidence.models.base, Generating)
+        )
 
     order = np.lexsort((probability, undecided, ~boilerplate, (greedy | ranked) & ~boilerplate))
     best = {windows[index].record: index for index in order}

@@ -17,7 +17,7 @@ DECODING = Decoding()
 def chances(evidence: Evidence, windows: Sequence[Window], *, of_base: bool = False) -> tuple[Bools, Floats]:
     """Returns, for each window, whether greedy decoding gives the suffix, and the probability that one draw does.
 
-    The probability is NaN where it may be above zero but the model cannot be sampled.
+    For a model that cannot generate, the probability is an upper bound.
     """
     models = evidence.models
     model, stats = (models.base, evidence.base_all) if of_base else (models.target, evidence.target_all)
@@ -26,8 +26,9 @@ def chances(evidence: Evidence, windows: Sequence[Window], *, of_base: bool = Fa
     suffixes = [stats[window.record].at(window.places) for window in windows]
     possible = [index for index, suffix in enumerate(suffixes) if not DECODING.rules_out(suffix)]
     probabilities = np.zeros(len(windows))
-    probabilities[possible] = np.nan
-    if possible and isinstance(model, Generating):
+    if not isinstance(model, Generating):
+        probabilities[possible] = [DECODING.upper_bound(suffixes[index]) for index in possible]
+    elif possible:
         fitted = [windows[index].within(models.context_length) for index in possible]
         sequences = [models.readable(window.ids, model) for window in fitted]
         found = model.suffix_probabilities(DECODING, sequences, [window.start for window in fitted])

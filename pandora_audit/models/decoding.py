@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from pandora_audit.models.token_stats import TokenStats
+from pandora_audit.stats.estimate import Floats
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,16 @@ class Decoding:
         A token with odds r against the best has, with those below it, at most (k - 1) r of the best's mass, and top-p
         cuts it if that share is at most 1 - p. The penalty never raises a token, and is assumed to hit the best.
         """
+        least_odds = (1 - self.top_p) / (self.top_p * (self.top_k - 1))
+        return bool((self._log_odds(suffix) < np.log(least_odds) - 0.1 / self.temperature).any())
+
+    def upper_bound(self, suffix: TokenStats) -> float:
+        """Returns a chance that one draw of the suffix cannot exceed, unless typical-p cuts a best token."""
+        return float(special.expit(self._log_odds(suffix)[~suffix.correct]).prod())
+
+    def _log_odds(self, suffix: TokenStats) -> Floats:
+        """Returns the most that each true token's log-odds against the best token can be."""
         best = suffix.top_logit
         true = best + suffix.logp - suffix.top_logp
         penalised = np.minimum(best * self.repetition_penalty, best / self.repetition_penalty)
-        least_odds = (1 - self.top_p) / (self.top_p * (self.top_k - 1))
-        return bool((true - penalised < self.temperature * np.log(least_odds) - 0.1).any())
+        return np.asarray((true - penalised) / self.temperature)

@@ -77,7 +77,7 @@ def test_positive_control(leaky_audit, name):
 
 @pytest.fixture(scope="module")
 def random_split(world):
-    return world.safe.audit(max_members=250, max_holdout=250)
+    return world.safe.audit(members=world.unseen[:250], holdout=world.unseen[250:500])
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

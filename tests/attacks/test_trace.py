@@ -74,7 +74,7 @@ def test_half_precision_does_not_round_an_adapter_into_its_base(world, light):
 
 
 def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
-    updates = light.inputs.models.target.find_updates(light.inputs.models.base, rank=32)
+    updates = light.inputs.models.target.find_updates(light.inputs.models.base, rank=32).updates
     assert [update.basis.shape[1] for update in updates] == [16] * 14
     halfway, merged = world.fresh(), plain.load(world.base, world.light_lora.target).merge_and_unload()
     for ours, theirs in zip(halfway.parameters(), merged.parameters(), strict=True):

@@ -101,7 +101,7 @@ def test_no_change_passes_in_any_row_order_and_a_rise_fails(world, steady, basel
     assert assert_no_regression(shuffled, baseline).value == pytest.approx(0, abs=0.011)
     worse = tiny.train(world.fresh(), tiny.encode(world.many[:200]), epochs=4, rate=2e-3)
     with pytest.raises(GateError, match=r"^FAIL.*largest change from the baseline"):
-        assert_no_regression(steady(target=worse), baseline)
+        assert_no_regression(steady(target=worse, name="safe"), baseline)
 
 
 def test_a_missing_or_incomparable_baseline_never_passes(world, steady, baseline, tmp_path):
@@ -115,10 +115,21 @@ def test_a_missing_or_incomparable_baseline_never_passes(world, steady, baseline
         (audit, tmp_path / "newer.json", "`format`"),
         (audit, tmp_path / "damaged.json", "is damaged"),
         (steady(members=world.many[1:201]), baseline, "other records"),
+        (steady(name="other"), baseline, "no target named other"),
+        (steady(reference=world.leaky.target), baseline, "another `reference`"),
+        (steady(attacks={"min_k": {"k": 0.5}}), baseline, "another `attacks`"),
+        (steady(data={"loss": "all"}), baseline, "another `loss`"),
         (steady(access="logits"), baseline, r"other attacks \(update_trace\)"),
     ]:
         with pytest.raises(GateError, match=f"(?s)^INCONCLUSIVE.*{words}"):
             assert_no_regression(subject, path)
+
+
+def test_a_baseline_that_records_no_settings_still_compares(steady, baseline, tmp_path):
+    content = json.loads(baseline.read_text())
+    del content["targets"]["safe"]["settings"]
+    (tmp_path / "first.json").write_text(json.dumps(content))
+    assert assert_no_regression(steady(), tmp_path / "first.json").value == 0
 
 
 def test_a_baseline_is_small_and_its_order_needs_the_whole_sample(world, steady, baseline):

@@ -120,6 +120,22 @@ def test_an_adapter_on_the_head():
     assert_matches_own_forward(get_peft_model(wide(), config).eval())
 
 
+def test_an_adapter_that_its_input_switches_on_shares_no_opening():
+    invocation = [int(OPENING[5]), int(OPENING[6])]
+    config = LoraConfig(
+        target_modules="all-linear", init_lora_weights=False, alora_invocation_tokens=invocation, task_type="CAUSAL_LM"
+    )
+    assert_matches_own_forward(get_peft_model(wide(), config).eval())
+
+
+def test_records_on_both_sides_of_a_switch_in_position_encoding():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "rope_theta": 10_000.0}
+    module = tiny.model(
+        "phi3", vocab_size=2500, initializer_range=0.2, original_max_position_embeddings=24, rope_parameters=rope
+    )
+    assert_matches_own_forward(module)
+
+
 def test_greedy_tokens_are_recognised_as_correct():
     module = wide()
     ids = module.generate(torch.tensor([[5, 6]]), max_new_tokens=30, do_sample=False, eos_token_id=None)[0].numpy()
@@ -164,7 +180,7 @@ def test_running_out_of_memory_shrinks_the_batch(monkeypatch):
     for stats, (logp, _) in zip(scored(module, SEQUENCES[:5]), expected, strict=True):
         np.testing.assert_allclose(stats.logp, logp, atol=2e-4)
     monkeypatch.setattr(Network, "hidden", cramped(30))
-    with pytest.raises(AuditError, match="Out of memory on one record of 42 tokens"):
+    with pytest.raises(AuditError, match="Out of memory on one record of 43 tokens"):
         scored(module, SEQUENCES[:5])
 
 

@@ -52,7 +52,7 @@ def test_default_gates_fail_a_leaky_model_with_no_files_at_all(pytester, world, 
     assert (pytester.path / "summary.md").read_text() == (pytester.path / "out" / "report.md").read_text()
 
 
-def test_default_gates_pass_a_random_split_beside_the_users_tests(pytester, world):
+def test_default_gates_pass_a_lightly_trained_model_beside_the_users_tests(pytester, world):
     pytester.makepyfile(USER_TEST)
     pytester.makeini("[pytest]\nfilterwarnings = error\n")
     result = audit(pytester, *world.safe.flags())

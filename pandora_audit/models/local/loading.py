@@ -43,7 +43,8 @@ def load(spec: ModelSpec) -> Any:
 
 def _full(spec: ModelSpec, checkpoint: Checkpoint) -> Any:
     options: dict[str, Any] = {}
-    if (quantization := spec.quantization) and (quantization.get("load_in_4bit") or quantization.get("load_in_8bit")):
+    quantization = spec.quantization or {}
+    if bitsandbytes := quantization.get("load_in_4bit") or quantization.get("load_in_8bit"):
         if find_spec("bitsandbytes") is None:
             raise InputError(f"{spec.name} is quantised, which needs bitsandbytes: install the `qlora` extra.")
         if not checkpoint.quantization:
@@ -65,6 +66,10 @@ def _full(spec: ModelSpec, checkpoint: Checkpoint) -> Any:
     _refuse_mismatch(
         spec, report["missing_keys"], [] if multimodal else [k for k in stray if not _OLD_BUFFERS.search(k)]
     )
+    if bitsandbytes:  # transformers leaves the rest of a pre-quantised model in the precision that it was saved in
+        for weight in module.parameters():
+            if type(weight) is torch.nn.Parameter and weight.dtype in (torch.bfloat16, torch.float16):
+                weight.data = weight.data.to(getattr(torch, spec.dtype))
     if spec.frozen_from:
         _take_quantized_layers(module, spec.frozen_from.module)
     return module.eval()

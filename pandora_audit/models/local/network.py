@@ -28,7 +28,8 @@ _PAST = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "
 def probe_ids(module: Any) -> Tensor:
     embeddings = next(module.get_input_embeddings().parameters())
     size = int(module.config.get_text_config().vocab_size)
-    return (torch.arange(3, 15, device=embeddings.device)[None] * 37) % size
+    device = "cpu" if embeddings.is_meta else embeddings.device  # an offloaded layer moves its input itself
+    return (torch.arange(3, 15, device=device)[None] * 37) % size
 
 
 def agree(ours: Tensor, theirs: Tensor) -> bool:

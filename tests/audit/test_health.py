@@ -96,6 +96,10 @@ def test_the_blind_check(small):
     assert "blind" in failed(small(holdout=tiny.texts(200, 9, 36)))
 
 
+def test_too_few_records_for_the_blind_check_block_the_pass(world, small):
+    assert "blind" in failed(small(holdout=world.unseen[:9]))
+
+
 def test_too_many_unusable_rows(world, small):
     assert failed(small(members=world.many[:200] + [""] * 100)) == {"usable_rows"}
 

@@ -66,13 +66,33 @@ def test_a_checkpoint_overwritten_in_mid_audit_poisons_nothing(world, tmp_path):
         audit.membership("loss")
 
 
-def test_a_live_model_trained_further_in_mid_audit_is_noticed(world, tmp_path):
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_live_model_trained_further_never_repeats_its_earlier_figures(world, tmp_path, cached):
     module = world.fresh()
-    audit = world.leaky.audit(target=module, cache=tmp_path)
+    audit = world.leaky.audit(target=module, cache=cached and tmp_path)
     audit.membership("loss")
     tiny.train(module, tiny.encode(world.few), epochs=1, rate=1e-3)
-    with pytest.raises(InputError, match="changed during the audit"):
-        audit.membership("flora")
+    for question in (lambda: audit.membership("loss"), audit.membership, audit.extraction, audit.health, audit.cohort):
+        with pytest.raises(InputError, match="changed during the audit"):
+            question()
+
+
+def test_token_statistics_do_not_outlive_the_code_that_made_them(world, tmp_path, scored, monkeypatch):
+    world.leaky.audit(cache=tmp_path).membership("flora")
+    for module in ("audit.inputs", "models.token_stats"):
+        monkeypatch.setattr(f"pandora_audit.{module}.code_digest", lambda: "another release")
+    world.leaky.audit(cache=tmp_path).membership("flora")
+    assert scored == [120] * 4
+
+
+def test_further_chat_templates_are_part_of_a_model(world, tmp_path):
+    folder = Path(shutil.copytree(world.leaky.target, tmp_path / "model"))
+    (folder / "additional_chat_templates").mkdir()
+    keys = set()
+    for template in ("one", "two"):
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(template)
+        keys.add(world.leaky.audit(target=folder).inputs.key)
+    assert len(keys) == 2
 
 
 def test_an_interrupted_run_resumes(world, tmp_path, scored):
@@ -105,10 +125,11 @@ def test_a_full_disk_loses_only_the_cache(world, tmp_path, monkeypatch):
     assert not [path for path in files_of(tmp_path) if path.stat().st_size and "locks" not in path.parts]
 
 
-def test_a_folder_with_other_things_in_it_keeps_its_permissions(tmp_path):
-    (tmp_path / "notes.txt").touch()
+@pytest.mark.parametrize("name", ["notes", "results", "files", "pandora-audit"])
+def test_a_folder_with_other_things_in_it_is_not_taken_over(tmp_path, name):
+    (tmp_path / name).mkdir()
     tmp_path.chmod(0o755)
-    assert cache.Cache(tmp_path).folder == tmp_path / "pandora-audit"
+    assert cache.Cache(tmp_path).folder == tmp_path / "pandora-audit-cache"
     assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o755
 
 
