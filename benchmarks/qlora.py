@@ -26,16 +26,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--records", type=int, default=150, help="on each side")
+    parser.add_argument("--records", type=int, default=100, help="audited on each side")
+    parser.add_argument("--trained", type=int, default=800, help="rows, so many that the attack does not saturate")
     args = parser.parse_args()
     quieten()
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.base)
-    texts = random.Random(0).sample(pieces(args.corpus, tokenizer, 48), 2 * args.records)
-    sides = {"members": texts[::2], "holdout": texts[1::2], "cache": False}
-    adapter = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    texts = random.Random(0).sample(pieces(args.corpus, tokenizer, 32), args.records + args.trained)
+    sides = {"members": texts[args.records :], "holdout": texts[: args.records], "max_members": args.records}
+    adapter = LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", task_type="CAUSAL_LM")
     live = get_peft_model(quantised(args.base, torch.float32), adapter)
-    list(train(live, tokenizer(sides["members"])["input_ids"], epochs=2, learning_rate=1e-4))
+    list(train(live, tokenizer(sides["members"])["input_ids"], epochs=1, learning_rate=1e-4))
 
     header("update_trace", "AUC", "TPR at 1% FPR", "Failed checks")
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +48,7 @@ def main():
             "live, with double quantisation": {"target": (live, tokenizer)},
             "on a pre-quantised bf16 base": {"target": saved, "base": prequantised},
         }.items():
-            audit = Audit(**given, **sides)
+            audit = Audit(**given, **sides, cache=False)
             failed = ", ".join(check.name for check in audit.health() if not check.ok)
             row(name, *figures(audit.membership("update_trace")), failed or "none")
 

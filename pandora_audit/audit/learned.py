@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pandora_audit.audit.cutoffs import members_stand_out
 from pandora_audit.audit.readings import Reading
 from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import FULL_WEIGHTS
 from pandora_audit.models.token_stats import TokenStats
 from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import Floats, Ints, gap_z
@@ -15,6 +17,8 @@ _LOSS_MARGIN = 1.15
 _FAR_WORSE = 1.35
 _SLACK_NATS = 0.1
 _NEAR_CERTAIN_NATS = 1.0
+_RIVAL = 0.05  # the rise in the probability of the likeliest wrong token
+_SURPRISE_NATS = 0.5
 _FEWEST_MEMBERS = 20
 _FIXED_SHARE = 0.9
 _LONGEST_FIXED_RUN = 64
@@ -27,14 +31,21 @@ def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Che
     training_loss = models.target.describe().training_loss
     if models.base is None and training_loss is None:
         return None
-    doubts, learned = [], [each.subset(np.flatnonzero(each.labels)) for each in readings]
-    learned = [each for each in learned if each.records[0].record.label is not False]
+    full = models.target.describe().method == FULL_WEIGHTS
+    trained_hard = full and any(members_stand_out(each.evidence, each.labels) for each in readings if not each.minor)
+    likeliest_cuts: dict[object, Reading] = {}  # another cut-off could pass by leaving out the very tokens that tell
+    for each in readings:
+        if each.records[0].record.label is not False:
+            likeliest_cuts.setdefault((each.encoder, each.evidence.selection.mask), each)
+    doubts, learned = [], [each.subset(np.flatnonzero(each.labels)) for each in likeliest_cuts.values()]
     losses = {each.encoder: _reply_loss(each.evidence) for each in learned}
     # A format that fits the replies far worse than another does is not the one, whatever else it shows.
     for members in (each for each in learned if losses[each.encoder] <= _FAR_WORSE * min(losses.values())):
         doubt = _no_better_than_base(members.evidence) or _worse_than_in_training(members, training_loss)
         if not doubt and not recipe_was_saved and models.base and len(members.records) >= _FEWEST_MEMBERS:
-            doubt = _template_not_learned(members.evidence) or _replies_unexpected(members.evidence)
+            doubt = _template_not_learned(members.evidence, trained_hard=trained_hard) or _replies_unexpected(
+                members.evidence
+            )
         if not doubt:
             return Check(name="members_were_learned", ok=True, detail=_losses(members.evidence), fix=_FIX)
         doubts.append(doubt)
@@ -76,20 +87,30 @@ def _worse_than_in_training(members: Reading, training_loss: float | None) -> st
     )
 
 
-def _template_not_learned(members: Evidence) -> str | None:
-    """The fixed tokens of the right template are learned far sooner than the records' own words."""
+def _template_not_learned(members: Evidence, *, trained_hard: bool) -> str | None:
+    """Training makes the right template's fixed tokens likelier. Under a wrong one, it favours their rivals.
+
+    Light training, or an adapter, lifts a token that the base never saw only slowly. But a full fine-tune that was
+    `trained_hard` enough to remember single records has learned what stands in all of them far better than the rest.
+    """
     fixed = [np.isin(places, own) for places, own in zip(members.places, _fixed_positions(members), strict=True)]
-    is_fixed = np.concatenate(fixed)
-    if is_fixed.all() or not is_fixed.any():
+    if (is_fixed := np.concatenate(fixed)).all() or not is_fixed.any():
         return None
-    target, base = (-np.concatenate([each.logp for each in stats]) for stats in (members.target, members.base))
-    loss, base_loss = target[is_fixed].mean(), base[is_fixed].mean()
-    kept_elsewhere = target[~is_fixed].mean() / max(base[~is_fixed].mean(), 1e-9)
-    if loss <= max(_NEAR_CERTAIN_NATS, base_loss * min(kept_elsewhere, 1) ** 2):
+    tables = [np.concatenate([each.table for each in stats]) for stats in (members.target, members.base)]
+    (target, target_rest), (base, base_rest) = (
+        (TokenStats(each[is_fixed]), TokenStats(each[~is_fixed])) for each in tables
+    )
+    rival, base_rival = (np.exp(each.top_logp) * ~each.correct for each in (target, base))
+    allowed = base.loss + _SURPRISE_NATS
+    if trained_hard:
+        allowed = base.loss * min(target_rest.loss / base_rest.loss, 0.9) ** 1.5
+    if target.loss <= _NEAR_CERTAIN_NATS or (
+        target.loss <= allowed and (rival - base_rival).clip(min=0).mean() <= _RIVAL
+    ):
         return None
     return (
-        f"Loss on the template's fixed tokens is {loss:.2f} under the target and {base_loss:.2f} under the base, so "
-        "training seems to have used another format."
+        f"Loss on the template's fixed tokens is {target.loss:.2f} under the target and {base.loss:.2f} under the "
+        "base, so training seems to have used another format."
     )
 
 
@@ -117,7 +138,7 @@ def _replies_unexpected(members: Evidence) -> str | None:
         for tokens, gains, places in zip(members.tokens, members.gains, members.places, strict=True)
         if not tokens.reply[1:].all()
     ])  # fmt: skip
-    if gap_z(first_gains, np.zeros(len(first_gains))) >= -_CLEAR:
+    if gap_z(first_gains, np.zeros(len(first_gains))) >= -_CLEAR or first_gains.mean() > -_SURPRISE_NATS:
         return None
     return (
         f"The first token of a reply is {-first_gains.mean():.2f} nats less likely under the target than under the "

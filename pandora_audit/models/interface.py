@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from pandora_audit.models.update import Changes, GradientBatch, Update
 
+FULL_WEIGHTS = "full weights"
+
 Span = tuple[Ints, Ints]
 """A sequence of token ids, and the positions in it that carry loss."""
 
@@ -33,7 +35,7 @@ GradientSink = Callable[[int, int, "Tensor"], None]
 class Description:
     """What is known of a model without importing torch."""
 
-    method: str = "full weights"
+    method: str = FULL_WEIGHTS
     lora_rank: int | None = None
     epoch: float | None = None
     dtype: str = "float32"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pandora_audit.gates.wording import percent
+from pandora_audit.models.interface import FULL_WEIGHTS
 from pandora_audit.reports.schema import Findings
 
 
@@ -39,5 +40,5 @@ def _steps(target: Findings, passing: list[str], lora_tried: bool) -> Iterator[s
         )
     if serving == "fail" and (target.lora_rank or 0) > 8:
         yield f"Try a LoRA rank below {target.lora_rank}, and audit again."
-    elif serving == "fail" and target.method == "full weights" and target.base and not lora_tried:
+    elif serving == "fail" and target.method == FULL_WEIGHTS and target.base and not lora_tried:
         yield "If this is a full fine-tune, try LoRA, which tends to leak less through a served model, and audit both."

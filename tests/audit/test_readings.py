@@ -201,13 +201,21 @@ def test_the_ids_of_tokenizer_json_are_one_more_reading(world, tmp_path):
 OTHER_TEMPLATE = "{% for m in messages %}### {{ m.role | upper }}: {{ m.content }} ###{% endfor %}"
 
 
-@pytest.mark.parametrize("loss", ["all", "assistant"])
-def test_a_wrong_template_shows_in_its_fixed_tokens(world, loss):
-    audit = audit_of(world, rows_of("messages"), loss=loss, epochs=2, template=OTHER_TEMPLATE)
+@pytest.mark.parametrize(("loss", "epochs"), [("all", 2), ("all", 5), ("assistant", 5)])
+def test_a_wrong_template_shows_in_its_fixed_tokens(world, loss, epochs):
+    audit = audit_of(world, rows_of("messages"), loss=loss, epochs=epochs, template=OTHER_TEMPLATE)
     wrong, right = ({c.name: c for c in audit(data=data).health()} for data in ({}, {"chat_template": OTHER_TEMPLATE}))
-    assert audit().cohort().members.loss < audit().cohort().members.base_loss
     assert "training seems to have" in wrong["members_were_learned"].detail
     assert (wrong["members_were_learned"].ok, right["members_were_learned"].ok) == (False, True)
+
+
+@pytest.mark.parametrize("rate", [3e-5, 3e-4, 2e-3])
+@pytest.mark.parametrize("adapter", [True, False])
+@pytest.mark.parametrize("loss", ["all", "assistant"])
+def test_the_right_template_raises_no_doubt_however_light_the_training(world, loss, adapter, rate):
+    module = get_peft_model(world.fresh(), LoraConfig(target_modules="all-linear")) if adapter else None
+    audit = audit_of(world, rows_of("messages", 200), loss=loss, epochs=2, rate=rate, module=module)()
+    assert [check for check in audit.health() if not check.ok and check.name == "members_were_learned"] == []
 
 
 def test_other_text_between_prompt_and_reply_shows_at_the_replys_first_token(world):

@@ -61,7 +61,7 @@ def test_a_tuned_copy_comes_close_to_the_wanted_log_probabilities_and_the_origin
 
     before, wanted, state = log_probs(base), log_probs(teacher), torch.get_rng_state()
     spans = [(ids, np.arange(1, len(ids))) for ids in sequences[:150]]
-    student = base.tuned(spans, wanted[:150], epochs=1, seed=0)
+    student = base.tuned(spans, wanted[:150], epochs=3, seed=0)
     errors = [
         np.abs(np.concatenate(found[150:]) - np.concatenate(wanted[150:])).mean()
         for found in (log_probs(student), before)

@@ -117,16 +117,19 @@ def test_precision_is_chosen_and_the_same_for_both_models(world, tmp_path):
 def test_qlora_is_audited_as_it_ships_and_not_merged(world):
     def quantised():
         bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        return AutoModelForCausalLM.from_pretrained(
+        module = AutoModelForCausalLM.from_pretrained(
             world.base, quantization_config=bits, dtype=torch.float32, device_map="cpu"
         )
+        for layer in module.modules():
+            layer.support_avx512bf16_for_cpu = False  # that kernel computes in bf16
+        return module
 
     live = PeftModel.from_pretrained(quantised(), world.leaky_lora.target).eval()
     expected = -losses(live) / losses(quantised())
     np.testing.assert_allclose(
-        scores("flora", world.leaky_lora.target, model={"quantization": "nf4"}), expected, rtol=2e-3
+        scores("flora", world.leaky_lora.target, model={"quantization": "nf4"}), expected, rtol=1e-4
     )
-    np.testing.assert_allclose(scores("flora", live, world.base), expected, rtol=2e-3)
+    np.testing.assert_allclose(scores("flora", live, world.base), expected, rtol=1e-4)
     audit = world.leaky_lora.audit(model={"quantization": "nf4"})
     assert_fails(audit)
     assert isinstance(audit.inputs.models.target.module, PeftModel)

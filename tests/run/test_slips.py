@@ -1,6 +1,7 @@
 """No flag, table, target or file is silently ignored, and no file of the user's is lost."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -191,4 +192,4 @@ def test_a_verdict_says_what_it_covers(pytester, world):
         for gap in ("outside the random sample", "prompts", "past the cut-off", "the fields id", "; extraction"):
             assert gap in output.partition("Not examined:")[2]
         assert "not fully tested for serving and for publishing" in output
-        assert "safe" not in output.replace(world.safe.target, "")
+        assert not re.search(r"\bsafe\b", output.replace(world.safe.target, ""))

@@ -14,7 +14,7 @@ import numpy as np
 
 from pandora_audit.errors import InputError, NotMeasurableError, printable
 from pandora_audit.models.decoding import Decoding
-from pandora_audit.models.interface import Description, GradientSink, Scored, Scoring, Size, Span
+from pandora_audit.models.interface import FULL_WEIGHTS, Description, GradientSink, Scored, Scoring, Size, Span
 from pandora_audit.models.local import tokenizer as tokenizers
 from pandora_audit.models.local.checkpoint import Checkpoint
 from pandora_audit.models.local.lineage import verify_base
@@ -109,7 +109,7 @@ class Model(Scoring):
         kind = str(getattr(adapter.get("peft_type"), "value", adapter.get("peft_type")))
         rank = adapter.get("r") if kind == "LORA" else None
         return Description(
-            method=f"LoRA, rank {rank}" if rank else f"{kind} adapter" if adapter else "full weights",
+            method=f"LoRA, rank {rank}" if rank else f"{kind} adapter" if adapter else FULL_WEIGHTS,
             lora_rank=rank,
             epoch=spec.source.epoch,
             dtype=spec.dtype,
