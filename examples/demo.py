@@ -24,12 +24,12 @@ lora = "lora"
 """
 MEANINGS = {
     "fail": "at least one attack went past its limit, so CI would stop this release",
-    "inconclusive": "no limit was broken, but these records cannot show that it is safe, so CI would stop it too",
+    "inconclusive": "no limit was broken, but these records cannot certify that, so CI would stop it too",
     "pass": "every attack stayed below its limit with 95% confidence",
 }
 CLOSING = """
 "Served" is what someone who can only query the model finds. "Weights published" is what someone who has its files
-finds. A LoRA adapter often looks safe on the first and not on the second.
+finds. A LoRA adapter is often within the limits on the first and not on the second.
 
 To audit your own model, give its training file and about 1,000 records of the same kind that it never saw:
 

@@ -69,6 +69,8 @@ def test_commands_run(project):
         shlex.split(line, comments=True)[1:] for line in lines if line.startswith(("$ pytest", "$ pandora-audit"))
     ]
     for program, *arguments in commands:
+        if arguments[0] == "init":
+            arguments.append("--out=another.toml")
         if program == "pytest":
             project.runpytest(*arguments).stdout.fnmatch_lines(["Privacy verdict: FAIL"])
         else:

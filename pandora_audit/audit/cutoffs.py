@@ -59,8 +59,8 @@ def plausible_cuts(evidence: Evidence, labels: Bools) -> list[Cut]:
 
 def members_stand_out(evidence: Evidence, labels: Bools) -> bool:
     """Returns whether training clearly favoured the members' selected tokens."""
-    gains = np.array([_clipped(evidence, each).mean() for each in evidence.gains])
-    return gap_z(gains[labels], gains[~labels]) > _CLEAR
+    means = np.array([[each.mean() for each in signal] for signal in _signals(evidence)])
+    return bool(_gaps(means.T, labels).max() > _CLEAR)
 
 
 def _where_recital_ends(evidence: Evidence, labels: Bools) -> list[int]:

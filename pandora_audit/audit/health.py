@@ -1,4 +1,4 @@
-"""Is this audit able to see a leak? Almost every mistake in setting one up makes a model look safe."""
+"""Is this audit able to see a leak? Almost every mistake in setting one up hides leaks."""
 
 from collections.abc import Iterator, Sequence
 

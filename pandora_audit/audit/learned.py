@@ -15,6 +15,7 @@ from pandora_audit.support.stored import Check
 
 _LOSS_MARGIN = 1.15
 _FAR_WORSE = 1.35
+_REMEMBERED = 0.97  # the members' loss, as a share of the holdout's
 _SLACK_NATS = 0.1
 _NEAR_CERTAIN_NATS = 1.0
 _RIVAL = 0.05  # the rise in the probability of the likeliest wrong token
@@ -32,7 +33,7 @@ def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Che
     if models.base is None and training_loss is None:
         return None
     full = models.target.describe().method == FULL_WEIGHTS
-    trained_hard = full and any(members_stand_out(each.evidence, each.labels) for each in readings if not each.minor)
+    trained_hard = full and any(_remembers_records(each) for each in readings if not each.minor)
     likeliest_cuts: dict[object, Reading] = {}  # another cut-off could pass by leaving out the very tokens that tell
     for each in readings:
         if each.records[0].record.label is not False:
@@ -60,6 +61,13 @@ _FIX = (
 
 def _mean_loss(stats: list[TokenStats]) -> float:
     return float(np.mean([each.loss for each in stats]))
+
+
+def _remembers_records(reading: Reading) -> bool:
+    if not members_stand_out(reading.evidence, reading.labels):
+        return False
+    losses = np.array([each.loss for each in reading.evidence.target])
+    return bool(losses[reading.labels].mean() < _REMEMBERED * losses[~reading.labels].mean())
 
 
 def _reply_loss(members: Evidence) -> float:
@@ -103,7 +111,7 @@ def _template_not_learned(members: Evidence, *, trained_hard: bool) -> str | Non
     rival, base_rival = (np.exp(each.top_logp) * ~each.correct for each in (target, base))
     allowed = base.loss + _SURPRISE_NATS
     if trained_hard:
-        allowed = base.loss * min(target_rest.loss / base_rest.loss, 0.9) ** 1.5
+        allowed = base.loss * min(target_rest.loss / base_rest.loss, 0.8) ** 1.5
     if target.loss <= _NEAR_CERTAIN_NATS or (
         target.loss <= allowed and (rival - base_rival).clip(min=0).mean() <= _RIVAL
     ):

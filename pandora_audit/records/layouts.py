@@ -1,10 +1,11 @@
 """Decides which column of a row plays which role."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pandora_audit.errors import did_you_mean
+from pandora_audit.records import readers
 from pandora_audit.records.fields import RowError, Unread, is_known_name
 from pandora_audit.records.recipe import Recipe, column_key
 
@@ -32,15 +33,20 @@ _LAYOUTS: tuple[dict[str, str], ...] = (
     {"messages": "contents"},
 )
 _CHAT_ROLES = ("tools", "variables", "label")
-# The roles that make up a shape, and those that may come with them.
-_SHAPES: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("text",): (),
-    ("input_ids",): ("labels", "attention_mask", "completion_mask", "assistant_masks"),
-    ("instruction", "output"): ("input", "system", "history", *_CHAT_ROLES),
-    ("messages",): ("system", *_CHAT_ROLES),
-    ("completion",): ("prompt", "system", *_CHAT_ROLES),
-    ("chosen",): ("prompt", "system", "tools", "variables"),
+
+Reader = Callable[[readers.Values, readers.Context], readers.Parts]
+SHAPES: dict[tuple[str, ...], tuple[Reader, tuple[str, ...]]] = {
+    ("text",): (readers.read_text, ()),
+    ("input_ids",): (readers.read_tokens, ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    ("instruction", "output"): (readers.read_instruction, ("input", "system", "history", *_CHAT_ROLES)),
+    ("messages",): (readers.read_chat, ("system", *_CHAT_ROLES)),
+    ("completion",): (readers.read_pair, ("prompt", "system", *_CHAT_ROLES)),
+    ("chosen",): (readers.read_pair, ("prompt", "system", "tools", "variables")),
 }
+"""The roles that make up each shape, with its reader and the roles that may come with them.
+
+Where no layout above has a role, it is looked for in the column of its own name.
+"""
 # Where an optional role is looked for, if not only in the column of its own name.
 _OPTIONAL_COLUMNS = {
     "tools": ("tools", "functions", "toolconfig"),
@@ -53,8 +59,8 @@ _TEXT_COLUMNS = re.compile(r"(body|content|note|message|document|description|com
 KNOWN_COLUMNS = frozenset({"context", *(column for layout in _LAYOUTS for column in layout.values())})
 
 
-def find_layout(row: Mapping[Any, Any], recipe: Recipe, unread: Unread) -> dict[str, Any]:
-    """Returns the column for each role that is read. Columns that are joined as text are `text`, `text1` and so on."""
+def find_layout(row: Mapping[Any, Any], recipe: Recipe, unread: Unread) -> tuple[dict[str, Any], Reader]:
+    """Returns the column of each role, and the reader. Columns joined as text are `text`, `text1` and so on."""
     columns = {column_key(name): name for name in row if not unread.ignores(((name, 0),))}
     layout: dict[str, Any]
     if isinstance(recipe.columns, dict):
@@ -64,30 +70,32 @@ def find_layout(row: Mapping[Any, Any], recipe: Recipe, unread: Unread) -> dict[
         layout = {f"text{place or ''}": _find(name, row, "columns", recipe) for place, name in enumerate(names)}
     else:
         layout = _infer(row, columns, recipe)
-    needed = next((roles for roles in _SHAPES if layout.keys() >= set(roles)), None)
-    if needed is None or (isinstance(recipe.columns, dict) and layout.keys() - {*needed, *_SHAPES[needed]}):
+    needed = next((roles for roles in SHAPES if layout.keys() >= set(roles)), None)
+    if needed is None or (isinstance(recipe.columns, dict) and layout.keys() - {*needed, *SHAPES[needed][1]}):
         raise RowError(
             "cannot be read with these `data.columns`. Name one of: text, messages, input_ids, prompt and completion, "
             "or instruction and output"
         )
-    optional = set(_SHAPES[needed]) - {"prompt"}
+    optional = set(SHAPES[needed][1]) - {"prompt"}
     if needed in (("completion",), ("chosen",)) and column_key(layout.get("prompt")) != "conversations":
         optional.remove("system")  # TRL does not read it beside a prompt, and other trainers do, so the user must say.
-    for role in _SHAPES[needed]:
+    for role in SHAPES[needed][1]:
         for name in _OPTIONAL_COLUMNS.get(role, (role,)):
             if role in optional and name in columns and columns[name] not in layout.values():
                 layout.setdefault(role, columns[name])
     if recipe.group is not None:
         layout["group"] = _find(recipe.group, row, "group", recipe)
-    return layout
+    return layout, SHAPES[needed][0]
 
 
 def _infer(row: Mapping[Any, Any], columns: dict[str, Any], recipe: Recipe) -> dict[str, Any]:
     if (field := column_key(recipe.dataset_text_field or "text")) in columns:
         columns = columns | {"text": columns[field]}
     filled = {key for key, name in columns.items() if row[name] is not None}
+    laid_out = {role for layout in _LAYOUTS for role in layout}
+    by_own_name = [{role: role for role in roles} for roles in SHAPES if not laid_out.issuperset(roles)]
     for available in (filled, columns.keys()):
-        for layout in _LAYOUTS:
+        for layout in (*_LAYOUTS, *by_own_name):
             if set(layout.values()) <= available:
                 return {role: columns[name] for role, name in layout.items()}
     if not any(isinstance(row[name], list | dict) for name in columns.values()):

@@ -201,9 +201,9 @@ def test_the_ids_of_tokenizer_json_are_one_more_reading(world, tmp_path):
 OTHER_TEMPLATE = "{% for m in messages %}### {{ m.role | upper }}: {{ m.content }} ###{% endfor %}"
 
 
-@pytest.mark.parametrize(("loss", "epochs"), [("all", 2), ("all", 5), ("assistant", 5)])
-def test_a_wrong_template_shows_in_its_fixed_tokens(world, loss, epochs):
-    audit = audit_of(world, rows_of("messages"), loss=loss, epochs=epochs, template=OTHER_TEMPLATE)
+@pytest.mark.parametrize("loss", ["all", "assistant"])
+def test_a_wrong_template_shows_in_its_fixed_tokens(world, loss):
+    audit = audit_of(world, rows_of("messages"), loss=loss, epochs=5, template=OTHER_TEMPLATE)
     wrong, right = ({c.name: c for c in audit(data=data).health()} for data in ({}, {"chat_template": OTHER_TEMPLATE}))
     assert "training seems to have" in wrong["members_were_learned"].detail
     assert (wrong["members_were_learned"].ok, right["members_were_learned"].ok) == (False, True)

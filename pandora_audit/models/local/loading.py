@@ -1,4 +1,4 @@
-"""Strict loading. transformers and peft only log a weight that did not load, and such a model looks safe."""
+"""Strict loading. transformers and peft only log a weight that did not load, and such a model hides its leaks."""
 
 import copy
 import re
@@ -169,7 +169,7 @@ def _refuse_mismatch(spec: ModelSpec, missing: Iterable[str], unexpected: Iterab
     if found:
         raise InputError(
             f"The weights of {spec.name} do not fit the model: {'; '.join(found)}. Loaded like that it would not be "
-            "what was trained, and would look safe. Save it again from the unwrapped model, and check `base`."
+            "what was trained, and would hide its leaks. Save it again from the unwrapped model, and check `base`."
         )
 
 
