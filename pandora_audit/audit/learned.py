@@ -16,6 +16,7 @@ from pandora_audit.support.stored import Check
 _LOSS_MARGIN = 1.15
 _FAR_WORSE = 1.35
 _REMEMBERED = 0.97  # the members' loss, as a share of the holdout's
+_MOVED_NATS = 0.5
 _SLACK_NATS = 0.1
 _NEAR_CERTAIN_NATS = 1.0
 _RIVAL = 0.05  # the rise in the probability of the likeliest wrong token
@@ -32,8 +33,7 @@ def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Che
     training_loss = models.target.describe().training_loss
     if models.base is None and training_loss is None:
         return None
-    full = models.target.describe().method == FULL_WEIGHTS
-    trained_hard = full and any(_remembers_records(each) for each in readings if not each.minor)
+    remembers = any(_remembers_records(each) for each in readings if not each.minor)
     likeliest_cuts: dict[object, Reading] = {}  # another cut-off could pass by leaving out the very tokens that tell
     for each in readings:
         if each.records[0].record.label is not False:
@@ -44,7 +44,7 @@ def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Che
     for members in (each for each in learned if losses[each.encoder] <= _FAR_WORSE * min(losses.values())):
         doubt = _no_better_than_base(members.evidence) or _worse_than_in_training(members, training_loss)
         if not doubt and not recipe_was_saved and models.base and len(members.records) >= _FEWEST_MEMBERS:
-            doubt = _template_not_learned(members.evidence, trained_hard=trained_hard) or _replies_unexpected(
+            doubt = _template_not_learned(members.evidence, remembers=remembers) or _replies_unexpected(
                 members.evidence
             )
         if not doubt:
@@ -95,11 +95,11 @@ def _worse_than_in_training(members: Reading, training_loss: float | None) -> st
     )
 
 
-def _template_not_learned(members: Evidence, *, trained_hard: bool) -> str | None:
+def _template_not_learned(members: Evidence, *, remembers: bool) -> str | None:
     """Training makes the right template's fixed tokens likelier. Under a wrong one, it favours their rivals.
 
-    Light training, or an adapter, lifts a token that the base never saw only slowly. But a full fine-tune that was
-    `trained_hard` enough to remember single records has learned what stands in all of them far better than the rest.
+    Light training, or an adapter, lifts a token that the base never saw only slowly. But a full fine-tune that has
+    moved at all has improved on them, and one that `remembers` single records has learned them better than the rest.
     """
     fixed = [np.isin(places, own) for places, own in zip(members.places, _fixed_positions(members), strict=True)]
     if (is_fixed := np.concatenate(fixed)).all() or not is_fixed.any():
@@ -109,9 +109,13 @@ def _template_not_learned(members: Evidence, *, trained_hard: bool) -> str | Non
         (TokenStats(each[is_fixed]), TokenStats(each[~is_fixed])) for each in tables
     )
     rival, base_rival = (np.exp(each.top_logp) * ~each.correct for each in (target, base))
-    allowed = base.loss + _SURPRISE_NATS
-    if trained_hard:
-        allowed = base.loss * min(target_rest.loss / base_rest.loss, 0.8) ** 1.5
+    if (
+        members.models.target.describe().method != FULL_WEIGHTS
+        or np.abs(target_rest.logp - base_rest.logp).mean() < _MOVED_NATS
+    ):
+        allowed = base.loss + _SURPRISE_NATS
+    else:
+        allowed = base.loss * (min(target_rest.loss / base_rest.loss, 0.8) ** 1.5 if remembers else 0.95)
     if target.loss <= _NEAR_CERTAIN_NATS or (
         target.loss <= allowed and (rival - base_rival).clip(min=0).mean() <= _RIVAL
     ):
