@@ -13,18 +13,26 @@ from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import Floats, Ints, gap_z
 from pandora_audit.support.stored import Check
 
-_LOSS_MARGIN = 1.15
-_FAR_WORSE = 1.35
-_REMEMBERED = 0.97  # the members' loss, as a share of the holdout's
-_MOVED_NATS = 0.5
+_FIX = (
+    "Give the file that was trained on as `members`, and state its format under [data]: `prompt_format`, or the "
+    "`chat_template` that training used. Rows of `input_ids` and `labels`, or `watch_training`, leave no doubt."
+)
+_CLEAR = 3.0  # standard errors
+_FEWEST_MEMBERS = 20  # from which to tell a template's tokens
+_FIXED_SHARE = 0.9  # of the members, which must have a token for it to be the template's
+_LONGEST_FIXED_RUN = 64
+
+# Ratios of two losses.
+_OVER_TRAINING_LOSS = 1.15
+_OVER_BEST_FORMAT = 1.35
+_MEMBERS_TO_HOLDOUT = 0.97
+
+# Nats a token.
 _SLACK_NATS = 0.1
 _NEAR_CERTAIN_NATS = 1.0
-_RIVAL = 0.05  # the rise in the probability of the likeliest wrong token
-_SURPRISE_NATS = 0.5
-_FEWEST_MEMBERS = 20
-_FIXED_SHARE = 0.9
-_LONGEST_FIXED_RUN = 64
-_CLEAR = 3.0  # standard errors
+_CLEAR_MOVE_NATS = 0.5
+
+_RIVAL_RISE = 0.05  # in the probability of the likeliest wrong token
 
 
 def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Check | None:
@@ -34,29 +42,31 @@ def learned_check(readings: Sequence[Reading], *, recipe_was_saved: bool) -> Che
     if models.base is None and training_loss is None:
         return None
     remembers = any(_remembers_records(each) for each in readings if not each.minor)
-    likeliest_cuts: dict[object, Reading] = {}  # another cut-off could pass by leaving out the very tokens that tell
+    doubts = []
+    for members in _candidates(readings):
+        evidence = members.evidence
+        doubt = _no_better_than_base(evidence) or _worse_than_in_training(members, training_loss)
+        if not doubt and not recipe_was_saved and models.base and len(members.records) >= _FEWEST_MEMBERS:
+            doubt = _template_not_learned(evidence, remembers=remembers) or _replies_unexpected(evidence)
+        if not doubt:
+            return Check(name="members_were_learned", ok=True, detail=_losses(evidence), fix=_FIX)
+        doubts.append(doubt)
+    detail = doubts[0] if doubts else "Every member is labelled false, so none can show that it was learned."
+    return Check(name="members_were_learned", ok=False, detail=detail, fix=_FIX)
+
+
+def _candidates(readings: Sequence[Reading]) -> list[Reading]:
+    """Returns the members under each format and mask that may vouch for the recipe.
+
+    Only the likeliest cut-off may, since another could leave out the very tokens that tell. Nor may a format that
+    fits the replies far worse than another does.
+    """
+    found: dict[object, Reading] = {}
     for each in readings:
         if each.records[0].record.label is not False:
-            likeliest_cuts.setdefault((each.encoder, each.evidence.selection.mask), each)
-    doubts, learned = [], [each.subset(np.flatnonzero(each.labels)) for each in likeliest_cuts.values()]
-    losses = {each.encoder: _reply_loss(each.evidence) for each in learned}
-    # A format that fits the replies far worse than another does is not the one, whatever else it shows.
-    for members in (each for each in learned if losses[each.encoder] <= _FAR_WORSE * min(losses.values())):
-        doubt = _no_better_than_base(members.evidence) or _worse_than_in_training(members, training_loss)
-        if not doubt and not recipe_was_saved and models.base and len(members.records) >= _FEWEST_MEMBERS:
-            doubt = _template_not_learned(members.evidence, remembers=remembers) or _replies_unexpected(
-                members.evidence
-            )
-        if not doubt:
-            return Check(name="members_were_learned", ok=True, detail=_losses(members.evidence), fix=_FIX)
-        doubts.append(doubt)
-    return Check(name="members_were_learned", ok=False, detail=" ".join(doubts[:1]), fix=_FIX) if doubts else None
-
-
-_FIX = (
-    "Give the file that was trained on as `members`, and state its format under [data]: `prompt_format`, or the "
-    "`chat_template` that training used. Rows of `input_ids` and `labels`, or `watch_training`, leave no doubt."
-)
+            found.setdefault((each.encoder, each.evidence.selection.mask), each.subset(np.flatnonzero(each.labels)))
+    losses = {each.encoder: _reply_loss(each.evidence) for each in found.values()}
+    return [each for each in found.values() if losses[each.encoder] <= _OVER_BEST_FORMAT * min(losses.values())]
 
 
 def _mean_loss(stats: list[TokenStats]) -> float:
@@ -67,7 +77,7 @@ def _remembers_records(reading: Reading) -> bool:
     if not members_stand_out(reading.evidence, reading.labels):
         return False
     losses = np.array([each.loss for each in reading.evidence.target])
-    return bool(losses[reading.labels].mean() < _REMEMBERED * losses[~reading.labels].mean())
+    return bool(losses[reading.labels].mean() < _MEMBERS_TO_HOLDOUT * losses[~reading.labels].mean())
 
 
 def _reply_loss(members: Evidence) -> float:
@@ -87,7 +97,7 @@ def _worse_than_in_training(members: Reading, training_loss: float | None) -> st
     losses = np.array([each.loss for each in members.evidence.target])
     tokens = [len(stats) * each.repeats for stats, each in zip(members.evidence.target, members.records, strict=True)]
     loss, error = np.average(losses, weights=tokens), losses.std() / np.sqrt(len(losses))
-    if training_loss is None or loss - _CLEAR * error <= _LOSS_MARGIN * training_loss + _SLACK_NATS:
+    if training_loss is None or loss - _CLEAR * error <= _OVER_TRAINING_LOSS * training_loss + _SLACK_NATS:
         return None
     return (
         f"Loss on the members as we read them is {loss:.2f}, but trainer_state.json ends near {training_loss:.2f}. "
@@ -111,13 +121,13 @@ def _template_not_learned(members: Evidence, *, remembers: bool) -> str | None:
     rival, base_rival = (np.exp(each.top_logp) * ~each.correct for each in (target, base))
     if (
         members.models.target.describe().method != FULL_WEIGHTS
-        or np.abs(target_rest.logp - base_rest.logp).mean() < _MOVED_NATS
+        or np.abs(target_rest.logp - base_rest.logp).mean() < _CLEAR_MOVE_NATS
     ):
-        allowed = base.loss + _SURPRISE_NATS
+        allowed = base.loss + _CLEAR_MOVE_NATS
     else:
         allowed = base.loss * (min(target_rest.loss / base_rest.loss, 0.8) ** 1.5 if remembers else 0.95)
     if target.loss <= _NEAR_CERTAIN_NATS or (
-        target.loss <= allowed and (rival - base_rival).clip(min=0).mean() <= _RIVAL
+        target.loss <= allowed and (rival - base_rival).clip(min=0).mean() <= _RIVAL_RISE
     ):
         return None
     return (
@@ -150,7 +160,7 @@ def _replies_unexpected(members: Evidence) -> str | None:
         for tokens, gains, places in zip(members.tokens, members.gains, members.places, strict=True)
         if not tokens.reply[1:].all()
     ])  # fmt: skip
-    if gap_z(first_gains, np.zeros(len(first_gains))) >= -_CLEAR or first_gains.mean() > -_SURPRISE_NATS:
+    if gap_z(first_gains, np.zeros(len(first_gains))) >= -_CLEAR or first_gains.mean() > -_CLEAR_MOVE_NATS:
         return None
     return (
         f"The first token of a reply is {-first_gains.mean():.2f} nats less likely under the target than under the "

@@ -7,6 +7,7 @@ and cut-off that `[data]` leaves unstated gives a reading, and a gate takes the 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, permutations
 
 import numpy as np
 
@@ -86,21 +87,26 @@ def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:
     Training lowers the loss most in its own format. So an encoder is ruled out if under another, with the same turns
     as replies, the target's loss is clearly lower and its gain over the base is clearly greater.
     """
-    encoders, members = prepared.encoders, prepared.sample.members.records
+    encoders, members = prepared.encoders, [each for each in prepared.sample.members.records if each.label is not False]
+    probes: dict[tuple[Encoder, Encoder], list[tuple[Tokens, Tokens]]] = {}
+    for first, second in permutations(encoders, 2):
+        if first.replies == second.replies:
+            pairs = ((first.encode(record), second.encode(record)) for record in members)
+            probes[first, second] = list(islice(filter(_comparable, pairs), _FORMAT_PROBES))
+    # All are scored in one go, so that models which do not fit in memory together load once each.
+    inputs.models.evidence([each for found in probes.values() for each, _ in found], Selection())
 
     def advantages(first: Encoder, second: Encoder) -> tuple[Floats, Floats]:
         """Returns by how much `first` has the lower loss and the greater gain, on members that the two write apart."""
-        pairs = ((first.encode(record), second.encode(record)) for record in members if record.label is not False)
-        probes = [pair for pair in pairs if _comparable(*pair)][:_FORMAT_PROBES]
-        ours, theirs = (inputs.models.evidence([pair[side] for pair in probes], Selection("reply")) for side in (0, 1))
+        pairs = probes.get((first, second), [])
+        ours, theirs = (inputs.models.evidence([pair[side] for pair in pairs], Selection("reply")) for side in (0, 1))
         lower_loss = np.array([b.loss - a.loss for a, b in zip(ours.target, theirs.target, strict=True)])
         greater_gain = np.array([a.mean() - b.mean() for a, b in zip(ours.gains, theirs.gains, strict=True)])
         return lower_loss, greater_gain
 
     def rules_out(first: Encoder, second: Encoder) -> bool:
-        if first is second or first.replies != second.replies or not inputs.models.base:
-            return False
-        return all(gap_z(each, np.zeros(len(each))) > _RULED_OUT for each in advantages(first, second))
+        clear = [gap_z(each, np.zeros(len(each))) > _RULED_OUT for each in advantages(first, second)]
+        return all(clear) and inputs.models.base is not None
 
     kept = [each for each in encoders if not any(rules_out(other, each) for other in encoders)] or encoders
     fit = {kept[0].prompt_format: 0.0}
@@ -111,10 +117,8 @@ def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:
     return sorted(kept, key=lambda each: -fit[each.prompt_format])
 
 
-def _comparable(first: Tokens, second: Tokens) -> bool:
-    return not np.array_equal(first.ids, second.ids) and all(
-        len(Selection("reply").places(each)) for each in (first, second)
-    )
+def _comparable(pair: tuple[Tokens, Tokens]) -> bool:
+    return not np.array_equal(pair[0].ids, pair[1].ids) and all((each.reply & each.scorable).any() for each in pair)
 
 
 def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:

@@ -85,7 +85,9 @@ class ModelPair:
         """Returns the target's tokens that `model` lacks."""
         if model is self.target:
             return np.empty(0, np.int64)
-        return self.workspace.once(("foreign ids", self.target, model), lambda: foreign_ids(self.target, model))
+        return self.workspace.once(
+            ("foreign ids", self.target, model), lambda: foreign_ids(self.target, model, self.workspace.cache)
+        )
 
     def readable(self, ids: Ints, model: Scoring) -> Ints:
         """Returns `ids` with an EOS in place of each token that `model` lacks. Those positions are never scored."""

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from pandora_audit.models.update import Changes, GradientBatch, Update
 
 FULL_WEIGHTS = "full weights"
+NO_TOKENIZER = "none"
+"""The tokenizer fingerprint of a model that has none. A base or a reference can do without."""
 
 Span = tuple[Ints, Ints]
 """A sequence of token ids, and the positions in it that carry loss."""

@@ -94,7 +94,7 @@ class Closing:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed or (report.when == "call" and report.passed):
-            self._ran.add(report.nodeid)
+            self._ran |= {report.nodeid, report.nodeid.rpartition("@")[0]}  # xdist appends the name of a group
         if outcome := getattr(report, OUTCOME, None):
             self._outcomes.append(Outcome.model_validate_json(outcome))
         elif report.failed and report.when not in ("setup", "call", "teardown"):

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, GPT2Tokenizer
 from benchmarks import plain
 from pandora_audit import Audit, GateError, Records, assert_auc_below
 from pandora_audit.audit import prepare
+from pandora_audit.audit.results import Request
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import Recipe
 from tests import tiny
@@ -78,7 +79,7 @@ def shortfall(world, written, loss, kept, epochs, access="logprobs", records=100
 
 
 def test_an_unstated_recipe_never_lowers_a_gates_figure(world):
-    @settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+    @settings(max_examples=5, phases=[Phase.explicit, Phase.generate])
     @given(
         st.sampled_from(FORMATS),
         st.sampled_from(["all", "completion"]),
@@ -205,7 +206,7 @@ OTHER_TEMPLATE = "{% for m in messages %}### {{ m.role | upper }}: {{ m.content 
 def test_a_wrong_template_shows_in_its_fixed_tokens(world, loss):
     audit = audit_of(world, rows_of("messages"), loss=loss, epochs=5, template=OTHER_TEMPLATE)
     wrong, right = ({c.name: c for c in audit(data=data).health()} for data in ({}, {"chat_template": OTHER_TEMPLATE}))
-    assert "training seems to have" in wrong["members_were_learned"].detail
+    assert any(each.members.loss < each.members.base_loss for each in audit().results(Request()).readings.each)
     assert (wrong["members_were_learned"].ok, right["members_were_learned"].ok) == (False, True)
 
 

@@ -39,9 +39,10 @@ def test_the_same_weights_are_accepted_however_they_are_stored(world, tmp_path):
         assert world.leaky_lora.audit(base=base).membership("flora").auc.value == 1
 
 
-def test_a_named_base_that_is_not_here_is_said_to_be_unchecked(world, tmp_path):
+@pytest.mark.parametrize("named", ["/elsewhere/base", None])
+def test_a_named_base_that_is_not_here_is_said_to_be_unchecked(world, tmp_path, named):
     config = shutil.copytree(world.leaky_lora.target, tmp_path / "adapter") / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "/elsewhere/base"}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": named}))
     audit = world.leaky_lora.audit(target=config.parent)
     audit.membership("flora")
     assert "whether the base is the one that the adapter names" in coverage_lines(*findings_of([audit]))[1]

@@ -17,9 +17,11 @@ def verify_base(spec: ModelSpec, cache: Cache) -> bool:
     name, given = spec.source.adapter_config.get("base_model_name_or_path"), spec.base
     if given is None or not spec.source.adapter_config or name == given.name:
         return True
+    if not name:
+        return False
     try:
         revision = spec.options.base_revision or spec.source.adapter_config.get("revision")
-        named = Checkpoint.find(model_at(name or "/", Path()), revision)
+        named = Checkpoint.find(model_at(name, Path()), revision)
     except InputError:
         return False
     if named.is_adapter:  # it was saved over its base

@@ -35,7 +35,7 @@ class Live:
     @property
     def mixed_precision(self) -> bool:
         """Whether part of it computes in half precision, by its weights or because a Trainer has wrapped it."""
-        wrapped = any("_original_forward" in vars(layer) for layer in self.module.modules())
+        wrapped = has_autocast_wrapper(self.module)
         return wrapped or any(weight.is_floating_point() and weight.itemsize < 4 for weight in self.module.parameters())
 
     @property
@@ -90,6 +90,11 @@ class Live:
                 "The live base shares its weights with the target or has adapter layers in it, so it would score like "
                 "the target and hide every leak. Give the base's folder or hub name, or load it a second time."
             )
+
+
+def has_autocast_wrapper(module: Any) -> bool:
+    """Returns whether Accelerate has wrapped the model for mixed precision."""
+    return any("_original_forward" in vars(layer) for layer in module.modules())
 
 
 def is_adapted(layer: Any) -> bool:

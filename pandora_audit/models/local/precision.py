@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from pandora_audit.errors import NotMeasurableError
-from pandora_audit.models.local.live import is_adapted
+from pandora_audit.models.local.live import has_autocast_wrapper, is_adapted
 
 _HALVES = (torch.bfloat16, torch.float16)
 _READABLE_WEIGHTS = ("Parameter", "Params4bit", "Int8Params")
@@ -84,12 +84,20 @@ def widened(module: Any) -> Iterator[None]:
         for weight, data in held.pop(layer, []):
             weight.data = data
 
+    # A Trainer leaves autocast around the model's `forward`, so it is turned off again inside each layer.
+    wrapped, suspended = has_autocast_wrapper(module), list[ExitStack]()
+
+    def suspend_autocast(*_: Any) -> None:
+        suspended.append(ExitStack())
+        suspended[-1].enter_context(torch.autocast(next(module.parameters()).device.type, enabled=False))
+
     with ExitStack() as stack:
         for layer in module.modules():
             if type(getattr(layer, "weight", None)).__name__ == "Int8Params" and not is_adapted(layer):
                 stack.enter_context(layer.register_forward_hook(_exact_int8))
-            if "_original_forward" in vars(layer):  # Accelerate's mixed precision, as a Trainer leaves it
-                stack.enter_context(_set(layer, forward=layer._original_forward))
+            if wrapped:
+                stack.enter_context(layer.register_forward_pre_hook(suspend_autocast))
+                stack.enter_context(layer.register_forward_hook(lambda *_: suspended.pop().close(), always_call=True))
             if halves(layer):
                 stack.callback(restore, layer)
                 stack.enter_context(layer.register_forward_pre_hook(widen))

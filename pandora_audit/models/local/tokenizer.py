@@ -1,10 +1,10 @@
 """Finds and loads a local model's tokenizer."""
 
-import json
 import os
 from typing import Any
 
 from pandora_audit.errors import InputError
+from pandora_audit.models.interface import NO_TOKENIZER
 from pandora_audit.models.local.checkpoint import Checkpoint
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
@@ -51,15 +51,16 @@ def load_variants(spec: ModelSpec, usual: Any) -> dict[str, Any]:
     found = _locate(spec)
     if not isinstance(found, Checkpoint) or not usual.is_fast or not (found.folder / "tokenizer.json").exists():
         return {}
+    from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    as_saved: Any = PreTrainedTokenizerFast(
-        tokenizer_file=str(found.folder / "tokenizer.json"),
-        chat_template=usual.chat_template,
-        **usual.special_tokens_map,
-    )
-    rules = [json.loads(each.backend_tokenizer.to_str()) for each in (usual, as_saved)]
-    return {"tokenizer.json": as_saved} if any(rules[0][key] != rules[1][key] for key in _SPLITTING) else {}
+    saved = Tokenizer.from_file(str(found.folder / "tokenizer.json"))
+    if all(repr(getattr(saved, step)) == repr(getattr(usual.backend_tokenizer, step)) for step in _SPLITTING):
+        return {}
+    fast: Any = PreTrainedTokenizerFast
+    return {
+        "tokenizer.json": fast(tokenizer_object=saved, chat_template=usual.chat_template, **usual.special_tokens_map)
+    }
 
 
 def tokenizer_digest(spec: ModelSpec, cache: Cache) -> str:
@@ -69,6 +70,6 @@ def tokenizer_digest(spec: ModelSpec, cache: Cache) -> str:
             return found.digest(cache)
         tokenizer = load_tokenizer(spec)
     except InputError:
-        return "none"
+        return NO_TOKENIZER
     backend = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
     return digest(backend, tokenizer.chat_template, tokenizer.special_tokens_map)
