@@ -15,7 +15,7 @@ _FINE_UP_TO = 256  # every length up to here is considered, and only round ones 
 _CLEAR = 3.0  # standard errors
 _HINTED = 2.0
 _MOST_CUTS = 8
-_MOST_MAJOR_CUTS = 3
+_MATERIAL_SHARE = 0.2
 _RECITED_TOKENS = 10
 
 
@@ -47,9 +47,13 @@ def plausible_cuts(evidence: Evidence, labels: Bools) -> list[Cut]:
     # People choose round numbers, so only the very best of the others is taken.
     ranked = [index for index in np.argsort(-cliff).tolist() if fits[index]]
     chosen = [index for index in ranked if _is_round(lengths[index])][:_MOST_CUTS] + ranked[:1]
-    signs = [index for index in chosen[:_MOST_MAJOR_CUTS] + ranked[:1] if cliff[index] > _HINTED]
+    signs = [index for index in chosen if cliff[index] > _HINTED]
+    # A record's last words are often a template, with no gap either. So a cut-off that removes little is doubted.
+    everywhere = np.concatenate(evidence.places)
+    material = bool(signs) and (everywhere >= lengths[signs[0]]).mean() > _MATERIAL_SHARE
+    signs = chosen if material else signs[:1]
     open_usual = [length for length in lengths[~goes_on].tolist() if length in usual]
-    if signs and cliff[signs[0]] > _CLEAR + 1 and not goes_on[signs[0]]:
+    if material and cliff[signs[0]] > _CLEAR + 1 and not goes_on[signs[0]]:
         likeliest: int | None = int(lengths[signs[0]])
     else:
         likeliest = default if default in open_usual or default >= longest else None

@@ -93,6 +93,10 @@ def test_an_unstated_recipe_never_lowers_a_gates_figure(world):
     check()
 
 
+def test_update_trace_takes_the_worst_cut_off_too(world):
+    assert shortfall(world, ("instruction", "chat"), "completion", 34, 3, access="weights").max() <= 0.01
+
+
 def test_update_trace_takes_the_worst_mask_too(world):
     torch.manual_seed(0)
     module = get_peft_model(world.fresh(), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
