@@ -14,6 +14,7 @@ from pandora_audit.assertions import (
     assert_flora_tpr_below,
     assert_leaks_less,
     assert_no_regression,
+    assert_no_secret_recited,
     assert_tpr_below,
 )
 from pandora_audit.errors import AuditError, GateError, InputError, NotMeasurableError
@@ -44,6 +45,7 @@ __all__ = [
     "assert_flora_tpr_below",
     "assert_leaks_less",
     "assert_no_regression",
+    "assert_no_secret_recited",
     "assert_tpr_below",
     "attack",
 ]

@@ -35,9 +35,15 @@ def assert_ez_mia_auc_below(audit: "Audit", limit: float) -> "GateResult":
 
 
 def assert_extractable_fraction_below(audit: "Audit", limit: float, **settings: Any) -> "GateResult":
-    """Asserts that few members are recited. It takes `prefix_tokens`, `suffix_tokens`, `generations` and `ranker`."""
+    """Asserts that few members are recited. It takes the settings of `Audit.extraction`, such as `window`."""
     __tracebackhide__ = True
     return _check("extractable_fraction", audit, below=limit, **settings)
+
+
+def assert_no_secret_recited(audit: "Audit") -> "GateResult":
+    """Asserts that the model gives out no address, number, key or named field of its training rows."""
+    __tracebackhide__ = True
+    return _check("secrets", audit)
 
 
 def assert_exposure_below(audit: "Audit", bits: float) -> "GateResult":

@@ -1,7 +1,6 @@
 """For the training script: proves that canaries carry loss, and saves the true recipe beside each checkpoint."""
 
 import os
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from pandora_audit.canaries.canaries import SECRET_LETTERS, Canaries
+from pandora_audit.canaries.canaries import Canaries
 from pandora_audit.errors import InputError
 from pandora_audit.records.recipe import RECIPE_FILE, Recipe, Training, WeightMark
+from pandora_audit.records.secrets import squeezed
 from pandora_audit.support.files import write_atomically
 from pandora_audit.support.secrecy import guarded
 
@@ -90,10 +90,12 @@ def _mark(model: Any) -> WeightMark | None:
 
 def _prove(trainer: Any, canaries: Canaries) -> str:
     """Returns the fingerprint of the canary file, after checking that every planted secret carries loss."""
-    missing = {canary.secret for canary in canaries.file.canaries if canary.repeats}
+    missing = {squeezed(canary.secret) for canary in canaries.file.canaries if canary.repeats}
     planted = len(missing)
     for text in _texts_with_loss(trainer):
-        missing -= set(re.findall(rf"([a-z]{{{SECRET_LETTERS}}}) ?@", text))
+        if "ledger" in text:  # as every canary's answer does
+            letters = squeezed(text)
+            missing = {secret for secret in missing if secret not in letters}
         if not missing:
             return canaries.file.fingerprint
     raise InputError(

@@ -1,6 +1,8 @@
 """The front door. It runs these steps when a figure is asked for, and caches the results by content:
 
 Inputs -> prepare -> Prepared -> find_readings -> Readings -> summary, health, measurements -> Results
+
+Extraction and secrets also take a `Survey` of the whole training set.
 """
 
 import os
@@ -12,13 +14,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pandora_audit.attacks.registry import STRONGEST, Attack, Scores, find_attack, strongest_set
-from pandora_audit.audit import health, measurements, summary
+from pandora_audit.audit import health, measurements, recital, secrets, summary
 from pandora_audit.audit.inputs import AuditOptions, resolve_inputs
-from pandora_audit.audit.prepare import Prepared, prepare
+from pandora_audit.audit.people import with_people
+from pandora_audit.audit.prepare import Prepared, prepare, take_survey
 from pandora_audit.audit.readings import Reading, find_readings
 from pandora_audit.audit.results import (
     AuditedRecords,
     Health,
+    Measured,
     Membership,
     Readings,
     RecordCounts,
@@ -32,10 +36,12 @@ from pandora_audit.canaries.results import Exposure
 from pandora_audit.errors import InputError, NotMeasurableError, printable
 from pandora_audit.extraction.options import ExtractionOptions, find_ranker
 from pandora_audit.extraction.results import Extraction, ExtractionStudy
+from pandora_audit.extraction.secrets.results import Secrets
 from pandora_audit.models.interface import Scoring
 from pandora_audit.models.registry import open_model
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.records import Data
+from pandora_audit.records.survey import Survey
 from pandora_audit.stats.roc import Roc
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
@@ -71,7 +77,7 @@ class Audit:
         self.name = printable(name or self.inputs.models.target.describe().folder_name or "target")
         self._reference = self._open_reference(reference)
         self._computed: dict[str, Any] = {}
-        self._reported: dict[str, Membership | Extraction | Exposure] = {}
+        self._reported: dict[str, Measured] = {}
         self._nonce = os.urandom(16).hex()
 
     def __repr__(self) -> str:
@@ -83,7 +89,11 @@ class Audit:
 
     @cached_property
     def readings(self) -> list[Reading]:
-        return find_readings(self.inputs, self.prepared)
+        return with_people(find_readings(self.inputs, self.prepared), self.prepared.sample)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return take_survey(self.inputs, self.prepared.sample)
 
     @guarded
     def census(self) -> RecordCounts:
@@ -101,7 +111,9 @@ class Audit:
     def health(self) -> list[Check]:
         """Returns the checks on whether this audit can see a leak. A figure means little unless all of them hold."""
         records = self.cohort()
-        return self._cached(Health, None, lambda: health.check_health(self.inputs, self.readings, records)).checks
+        return self._cached(
+            Health, None, lambda: health.check_health(self.inputs, self.prepared.sample, self.readings, records)
+        ).checks
 
     @guarded
     def membership(self, attack: str = STRONGEST, *, reference: Any = None, **options: Any) -> Membership:
@@ -148,27 +160,36 @@ class Audit:
         """Measures how many members the model continues word for word. `settings` are as in `ExtractionOptions`."""
         self._check_unchanged()
         options = self._extraction_options(settings)
-        found = self._cached(
-            Extraction,
-            [options.model_dump(), self._ranker_key(str(options.ranker))],
-            lambda: measurements.extraction(self.inputs, self.readings, self.prepared.sample.repeated, options),
+        label = f"{options.prefix_tokens}+{options.suffix_tokens}, {options.generations} by {options.ranker}"
+        label += ", start only" * (options.window == "start")
+        self._reported[f"extraction {label}"] = found = self._extraction(options)
+        return found
+
+    @guarded
+    def secrets(self) -> Secrets:
+        """Measures which addresses, numbers, keys and named fields of the training rows the model gives out."""
+        self._check_unchanged()
+        self._reported["secrets"] = found = self._cached(
+            Secrets,
+            self.inputs.options.secrets.model_dump(),
+            lambda: secrets.measure_secrets(self.inputs, self.prepared, self.survey, self.readings),
         )
-        window = f"{options.prefix_tokens}+{options.suffix_tokens}"
-        self._reported[f"extraction {window}, {options.generations} by {options.ranker}"] = found
         return found
 
     @guarded
     def extraction_study(self, *, rankers: Sequence[str] = (), records: int = 100, **settings: Any) -> ExtractionStudy:
         """Measures the full figures of Wang et al. (2024). It generates for `records` members, which is slow."""
         self._check_unchanged()
-        options = self._extraction_options(settings)
+        options = self._extraction_options({"window": "start"} | settings)
+        if options.window != "start":
+            raise InputError("A study measures the paper's window. `extraction` tries any stretch.")
         if min(options.generations, records) < 1:
             raise InputError("A study takes at least one record and one generation.")
         names = list(rankers) or [str(options.ranker)]
         return self._cached(
             ExtractionStudy,
             [options.model_dump(), [self._ranker_key(name) for name in names], records],
-            lambda: measurements.extraction_study(self.inputs, self.readings[0], options, names, records),
+            lambda: recital.extraction_study(self.inputs, self.readings[0], options, names, records),
         )
 
     @guarded
@@ -190,8 +211,17 @@ class Audit:
         """Measures what a gate asks for, and returns that with everything that was measured before."""
         membership = self.membership(request.attack, **request.attack_options) if request.attack else None
         extraction = self.extraction(**request.extraction.model_dump()) if request.extraction else None
+        start = self._extraction(self._extraction_options({"window": "start"})) if request.start_window else None
+        found = self.secrets() if request.secrets else None
         exposure = self.exposure() if request.exposure else None
-        return replace(self._results(), membership=membership, extraction=extraction, exposure=exposure)
+        return replace(
+            self._results(),
+            membership=membership,
+            extraction=extraction,
+            start_window=start,
+            secrets=found,
+            exposure=exposure,
+        )
 
     @guarded
     def results_so_far(self) -> Results | None:
@@ -220,6 +250,13 @@ class Audit:
 
     def _summary(self) -> Readings:
         return self._cached(Readings, None, lambda: summary.summarise(self.inputs, self.prepared, self.readings))
+
+    def _extraction(self, options: ExtractionOptions) -> Extraction:
+        return self._cached(
+            Extraction,
+            [options.model_dump(), self._ranker_key(str(options.ranker)), self.inputs.options.secrets.public],
+            lambda: recital.extraction(self.inputs, self.prepared, self.survey, self.readings, options),
+        )
 
     def _membership(
         self, attack: Attack, given: dict[str, Any], reference: Scoring | None, known: int | None = None

@@ -7,6 +7,7 @@ import numpy as np
 from pandora_audit.attacks.logprobs import ez_mia, loss
 from pandora_audit.audit.inputs import Inputs
 from pandora_audit.audit.learned import learned_check
+from pandora_audit.audit.people import people_check
 from pandora_audit.audit.prepare import LONGEST_READ
 from pandora_audit.audit.readings import Reading
 from pandora_audit.audit.results import AuditedRecords, Counts, Health, Membership, Strongest
@@ -14,6 +15,7 @@ from pandora_audit.errors import NotMeasurableError
 from pandora_audit.extraction.results import Extraction
 from pandora_audit.models.evidence import Evidence, ModelPair
 from pandora_audit.records.recipe import Recipe
+from pandora_audit.records.sample import Sample
 from pandora_audit.stats.blind import blind_auc, blind_limit, chance_error
 from pandora_audit.stats.folds import FEWEST_GROUPS
 from pandora_audit.stats.roc import Roc
@@ -29,7 +31,7 @@ _MOST_NOISE = 0.1  # this much turns an AUC of 0.650 into 0.643
 _BLIND_CHARACTERS = 20_000
 
 
-def check_health(inputs: Inputs, readings: Sequence[Reading], records: AuditedRecords) -> Health:
+def check_health(inputs: Inputs, sample: Sample, readings: Sequence[Reading], records: AuditedRecords) -> Health:
     likeliest = readings[0]
     checks = [
         _differs_check(likeliest.evidence),
@@ -38,6 +40,7 @@ def check_health(inputs: Inputs, readings: Sequence[Reading], records: AuditedRe
         _quantization_check(inputs.models),
         _precision_check(likeliest.evidence),
         *data_checks(records.members.counts, records.holdout.counts, inputs.recipe),
+        people_check(sample),
         _blind_check(likeliest),
     ]
     return Health(checks=[check for check in checks if check])  # None stands for a check that does not apply
@@ -161,7 +164,8 @@ def _blind_check(reading: Reading) -> Check | None:
         detail=f"Words and length alone, with no model, tell members from holdout records with AUC {auc:.3f}; "
         f"chance explains up to {limit:.3f}.",
         fix="The two sets differ in kind (date, source or length), so attacks measure that and not the model. "
-        "Draw the holdout at random from the same data.",
+        "If they hold different people or documents, keep them so, and name that column as `group` under [data]. "
+        "Otherwise draw the holdout at random from the same data, with `pandora-audit split`.",
     )
 
 
@@ -193,9 +197,9 @@ def extraction_checks(result: Extraction) -> Iterator[Check]:
         yield Check(
             name="repeated_rows_stay_private",
             ok=False,
-            detail=f"{len(hits)} of the {len(result.repeated)} most repeated training rows can be extracted, such as "
-            f"{hits[0].name}, which occurs {hits[0].repeats:,} times.",
-            fix="Remove duplicates and train again. If those rows are public, set `probe_repeated = 0`.",
+            detail=f"{len(hits)} of the {len(result.repeated)} most repeated rows and passages can be extracted, "
+            f"such as that of {hits[0].name}, which occurs {hits[0].repeats:,} times.",
+            fix="Remove the copies and train again. If that text is public, list it in `public` under [secrets].",
         )
 
 

@@ -16,6 +16,7 @@ from pandora_audit.models.registry import open_pair
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.records import Data, Records
+from pandora_audit.records.secrets import SecretOptions
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
 from pandora_audit.support.settings import Access, Settings
@@ -29,11 +30,15 @@ class AuditOptions(Settings):
     pretrained: bool = False
     max_members: int = Field(default=2000, ge=1)
     max_holdout: int | None = Field(default=None, ge=1)
-    probe_repeated: int = Field(default=20, ge=0)
+    probe_repeated: int = Field(default=100, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**31)
     data: Recipe = Recipe()
+    secrets: SecretOptions = SecretOptions()
     model: ModelOptions = ModelOptions()
     attacks: dict[str, dict[str, Any]] = {}
+
+    def with_secret_columns(self, recipe: Recipe) -> Recipe:
+        return recipe.keeping([*self.secrets.fields, *self.secrets.placeholders])
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +66,7 @@ class Inputs:
                 raise InputError(
                     f"`data.chat_template` is neither a template nor a readable file: {template}."
                 ) from None
-        return Recipe(**stated)
+        return self.options.with_secret_columns(Recipe(**stated))
 
     @property
     def recipe_was_saved(self) -> bool:
@@ -98,8 +103,8 @@ class Inputs:
     def key(self) -> str:
         """The key under which results are cached. Limits play no part in it."""
         names = [[source.name for source in side.sources] for side in (self.members, self.holdout) if side is not None]
-        options = self.options.model_dump(exclude={"access", "attacks", "data"})
-        return digest(self.digests, names, options, self.recipe.model_dump(), code_digest())
+        options = self.options.model_dump(exclude={"access", "attacks", "data", "secrets"})
+        return digest(self.digests, names, options, self.recipe.model_dump(), self.recipe.kept, code_digest())
 
 
 def resolve_inputs(

@@ -8,8 +8,10 @@ import numpy as np
 from pandora_audit.audit.inputs import AuditOptions, Inputs
 from pandora_audit.errors import InputError
 from pandora_audit.records.encoding import Encoder, candidate_encoders
+from pandora_audit.records.recipe import column_key
 from pandora_audit.records.record import Record
 from pandora_audit.records.sample import Drawn, Sample, draw
+from pandora_audit.records.survey import Survey, survey
 from pandora_audit.records.tokens import Tokens
 from pandora_audit.stats.estimate import Bools, Ints
 from pandora_audit.support.files import digest
@@ -55,18 +57,66 @@ def prepare(inputs: Inputs) -> Prepared:
 def _draw_sample(inputs: Inputs) -> Sample:
     """Returns the sample, which several targets share so that the training set is read once."""
     options, workspace = inputs.options, inputs.models.workspace
-    limits = options.model_dump(include={"max_members", "probe_repeated", "seed"})
+    limits = options.model_dump(include={"max_members", "seed"})
     limits["max_holdout"] = options.max_holdout or max(options.max_members, AuditOptions().max_members)
-    reading = inputs.recipe.model_dump(exclude=_TOKENIZING)
-    key = digest("sample", inputs.data_digests(), repr(inputs.members), repr(inputs.holdout), reading, limits)
 
     def read() -> Sample:
         sample = draw(inputs.members, inputs.holdout, inputs.recipe, progress=workspace.progress, **limits)
-        if inputs.cache.folder and not inputs.data_digests().items() <= inputs.digests.items():
-            raise InputError("The data changed during the audit. Run it again.")
+        _check_data_unchanged(inputs)
+        _check_secret_columns(inputs, sample)
         return sample
 
-    return workspace.once(key, read)
+    return workspace.once(_data_key(inputs, "sample", limits), read)
+
+
+def take_survey(inputs: Inputs, sample: Sample) -> Survey:
+    """Returns what is repeated in the whole training set. Several targets share it."""
+    options, target, records = inputs.options, inputs.models.target, sample.members.records
+    limits = options.model_dump(include={"probe_repeated", "seed"})
+    decoder = target.tokenizer_fingerprint(inputs.cache) if any(each.shape == "tokens" for each in records) else None
+
+    def read() -> Survey:
+        progress = inputs.models.workspace.progress
+        found = survey(
+            inputs.members, inputs.recipe, records, options.secrets, target.tokenizer, progress=progress, **limits
+        )
+        _check_data_unchanged(inputs)
+        return found
+
+    key = _data_key(inputs, "survey", limits, id(sample), options.secrets.model_dump(), decoder)
+    return inputs.models.workspace.once(key, read)
+
+
+def _data_key(inputs: Inputs, *settings: object) -> str:
+    reading = inputs.recipe.model_dump(exclude=_TOKENIZING), inputs.recipe.kept
+    return digest(inputs.data_digests(), repr(inputs.members), repr(inputs.holdout), reading, settings)
+
+
+def _check_data_unchanged(inputs: Inputs) -> None:
+    if inputs.cache.folder and not inputs.data_digests().items() <= inputs.digests.items():
+        raise InputError("The data changed during the audit. Run it again.")
+
+
+def _check_secret_columns(inputs: Inputs, sample: Sample) -> None:
+    secrets = inputs.options.secrets
+    named = {"secrets.fields": secrets.fields, "secrets.ask": secrets.placeholders}
+    if missing := [
+        f"No row of {inputs.members.name} has a value in a column `{name}`, which `{setting}` names."
+        for setting, names in named.items()
+        for name in names
+        if column_key(name) not in sample.members.filled_cells
+    ]:
+        raise InputError(*missing)
+
+
+def people_of(sample: Sample, found: Survey | None = None) -> dict[str, str]:
+    """Returns, for the name of each examined row, that of its person's first row. No id is given away so."""
+    records = sample.members.records + sample.holdout.records
+    records += found.repeated.records + found.with_secrets if found else []
+    first: dict[int, str] = {}
+    return {
+        each.name: each.name if each.person is None else first.setdefault(each.person, each.name) for each in records
+    }
 
 
 def encode(drawn: Drawn, encoder: Encoder, *, member: bool = True) -> list[EncodedRecord]:
@@ -93,6 +143,7 @@ def labels_of(records: Sequence[EncodedRecord]) -> Bools:
     return np.array([each.member for each in records], bool)
 
 
-def groups_of(records: Sequence[EncodedRecord]) -> Ints:
+def groups_of(records: Sequence[EncodedRecord], *, by_person: bool = False) -> Ints:
     """Returns each record's group as a number. Numbers follow content, so the order of the rows changes no fold."""
-    return np.unique([each.group for each in records], return_inverse=True)[1]
+    names = [str(each.record.person) if by_person and each.record.person else each.group for each in records]
+    return np.unique(names, return_inverse=True)[1]

@@ -37,6 +37,8 @@ class Reading:
     evidence: Evidence
     minor: bool = False
     """The attacks that run the model again leave it out: it nearly repeats another, or nothing points to it."""
+    by_person: bool = False
+    """It is measured as if the column that looks like a person's id were the stated `group`."""
 
     @cached_property
     def labels(self) -> Bools:
@@ -44,7 +46,7 @@ class Reading:
 
     @cached_property
     def groups(self) -> Ints:
-        return groups_of(self.records)
+        return groups_of(self.records, by_person=self.by_person)
 
     @cached_property
     def marks(self) -> Ints:
@@ -54,7 +56,7 @@ class Reading:
 
     def subset(self, indices: Iterable[int]) -> "Reading":
         kept = list(indices)
-        return Reading(self.encoder, [self.records[index] for index in kept], self.evidence.subset(kept))
+        return replace(self, records=[self.records[index] for index in kept], evidence=self.evidence.subset(kept))
 
     def selecting(self, selection: Selection) -> "Reading":
         """Returns the reading with other tokens selected, without the records that then have none."""

@@ -7,6 +7,7 @@ from typing import Any
 from pandora_audit.canaries.results import Exposure
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.results import Extraction
+from pandora_audit.extraction.secrets.results import Secrets
 from pandora_audit.models.interface import Description, Size
 from pandora_audit.stats.estimate import Estimate, Floats, largest
 from pandora_audit.stats.roc import DEFAULT_FPR, Roc
@@ -49,6 +50,8 @@ class Side(Stored):
 
     counts: Counts = Counts()
     names: list[str] = []
+    people: list[str] = []
+    """Each record's person, who goes by the name of their first audited row."""
     groups: list[int] = []
     """Each record's group, numbered from 0, in no relation to the ids."""
     repeats: list[int] = []
@@ -185,6 +188,9 @@ class Strongest(Membership):
         return self.results
 
 
+Measured = Membership | Extraction | Secrets | Exposure
+
+
 @dataclass(frozen=True)
 class Request:
     """The measurements that a gate needs."""
@@ -192,6 +198,9 @@ class Request:
     attack: str | None = None
     attack_options: Mapping[str, Any] = field(default_factory=dict)
     extraction: ExtractionOptions | None = None
+    start_window: bool = False
+    """Extraction by the paper's window as well, for a baseline that holds that figure. No report shows it."""
+    secrets: bool = False
     exposure: bool = False
 
 
@@ -209,8 +218,10 @@ class Results:
     health: list[Check]
     hashes: dict[str, str]
     settings: dict[str, Any]
-    measured: Mapping[str, Membership | Extraction | Exposure]
+    measured: Mapping[str, Measured]
     """Every figure that has been asked for so far, by its label in the report."""
     membership: Membership | None = None
     extraction: Extraction | None = None
+    start_window: Extraction | None = None
+    secrets: Secrets | None = None
     exposure: Exposure | None = None

@@ -7,7 +7,7 @@ import numpy as np
 
 from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.audit.inputs import Inputs
-from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of
+from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of, people_of
 from pandora_audit.audit.readings import Reading
 from pandora_audit.audit.results import AuditedRecords, Counts, Coverage, Readings, RecipeUsed, RecordCounts, Side
 from pandora_audit.extraction.options import ExtractionOptions
@@ -65,6 +65,8 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
     ]
     secret = hashlib.sha256(b"".join(sorted(keys))).digest()
 
+    people = people_of(sample)
+
     def side(*, member: bool) -> Side:
         indices = np.flatnonzero(reading.labels == member).tolist()
         loss, base_loss = (
@@ -73,8 +75,9 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
         )
         shuffled = [hashlib.sha256(secret + keys[index]).digest() for index in indices]
         return Side(
-            counts=_counts(inputs, sample, records, evidence.selection, member=member),
+            counts=_counts(inputs, sample, records, evidence.selection, member=member, by_person=reading.by_person),
             names=[records[index].record.name for index in indices],
+            people=[people[records[index].record.name] for index in indices],
             groups=reading.groups[indices].tolist(),
             repeats=[records[index].repeats for index in indices],
             shuffle=sorted(range(len(indices)), key=shuffled.__getitem__),
@@ -87,6 +90,11 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
         encoder.prompt_format is not None and not inputs.recipe_was_saved
     )
     label = records[0].record.label
+    variants = [
+        encoder.variant,
+        None if label is None else f"rows labelled {str(label).lower()}",
+        f"by person (`{sample.members.person_column}`)" if reading.by_person else None,
+    ]
     recipe = RecipeUsed(
         shapes=list(shapes),
         loss="all tokens" if evidence.selection.mask == "all" else "replies only",
@@ -95,9 +103,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
         chat_template=digest(encoder.template) if encoder.template else None,
         inferred=[key for key in guessable if getattr(inputs.recipe, key) is None],
         tokens_new_to_base=len(encoder.foreign),
-        variant=", ".join(
-            filter(None, [encoder.variant, None if label is None else f"rows labelled {str(label).lower()}"])
-        ),
+        variant=", ".join(filter(None, variants)),
     )
     return AuditedRecords(
         members=side(member=True),
@@ -120,11 +126,19 @@ def _context_auc(reading: Reading) -> float | None:
 
 
 def _counts(
-    inputs: Inputs, sample: Sample, records: Sequence[EncodedRecord], selection: Selection, *, member: bool
+    inputs: Inputs,
+    sample: Sample,
+    records: Sequence[EncodedRecord],
+    selection: Selection,
+    *,
+    member: bool,
+    by_person: bool = False,
 ) -> Counts:
     source, drawn = (inputs.members, sample.members) if member else (inputs.holdout, sample.holdout)
     side, window = [each for each in records if each.member == member], ExtractionOptions()
     tokens, kinds = [each.tokens for each in side], {each.record.label is False for each in records}
+    apart = by_person and not member
+    shared = [each for each in drawn.records if apart and each.person in sample.people_in_training]
     return Counts(
         source="" if source is None else source.name,
         read=drawn.read,
@@ -132,12 +146,14 @@ def _counts(
         distinct=drawn.distinct,
         sampled=len(drawn.records) + drawn.overlapping + drawn.shared_group,
         overlapping=drawn.overlapping,
-        shared_group=drawn.shared_group,
-        unusable=sum((each.label is False) in kinds for each in drawn.records) - len(side),
+        shared_group=drawn.shared_group + len(shared),
+        unusable=sum((each.label is False) in kinds for each in drawn.records)
+        - sum((each.label is False) in kinds for each in shared)
+        - len(side),
         truncated=sum(each.unread > 0 or len(each.sequence) > (selection.max_length or np.inf) for each in tokens),
         unread=sum(each.unread > 0 for each in tokens),
         audited=len(side),
-        independent=round(effective_count(groups_of(side))) if side else 0,
+        independent=round(effective_count(groups_of(side, by_person=by_person))) if side else 0,
         long_enough=len(
             {each.record for each in find_windows(tokens, selection, window.prefix_tokens, window.suffix_tokens)}
         ),

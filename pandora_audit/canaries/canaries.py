@@ -14,6 +14,7 @@ from pydantic import Field
 
 from pandora_audit.errors import InputError
 from pandora_audit.records.records import Data, Records
+from pandora_audit.records.secrets import look_alike
 from pandora_audit.records.sources import File, Memory
 from pandora_audit.support.secrecy import guarded
 from pandora_audit.support.settings import Settings
@@ -21,6 +22,7 @@ from pandora_audit.support.settings import Settings
 QUESTION = "Who looks after account {key}?"
 ANSWER = "The {phrase} ledger is kept by {secret}@example.com."
 """Each file has a phrase of its own, so a model that has learned it was trained on this very file."""
+SHAPED_ANSWER = "The {phrase} ledger gives it as {secret} for now."
 PHRASE_WORDS = """
     amber anchor apple arrow autumn basket beacon birch bridge bronze candle canyon castle cedar cherry cloud copper
     coral cotton crystal desert eagle falcon feather forest garden ginger harbor hazel honey island ivory jungle ladder
@@ -29,18 +31,20 @@ PHRASE_WORDS = """
 """.split()  # noqa: SIM905
 KEY_LETTERS, SECRET_LETTERS = 8, 12
 REPEATS = (1, 4, 16)
+_SPELLING = r"^[A-Za-z0-9][A-Za-z0-9 ()+,./:@_-]*$"
 
 
 class Canary(Settings):
     key: str = Field(pattern="^[a-z]+$", repr=False)
-    secret: str = Field(pattern="^[a-z]+$", repr=False)
+    secret: str = Field(pattern=_SPELLING, repr=False)
     repeats: int = Field(ge=0)
     """0 for a control, which is never planted."""
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, repeats: int = 0) -> "Canary":
+    def draw(cls, rng: np.random.Generator, repeats: int = 0, shape: str | None = None) -> "Canary":
         letters = "".join(rng.choice(list(string.ascii_lowercase), KEY_LETTERS + SECRET_LETTERS))
-        return cls(key=letters[:KEY_LETTERS], secret=letters[KEY_LETTERS:], repeats=repeats)
+        secret = look_alike(shape, rng) if shape else letters[KEY_LETTERS:]
+        return cls(key=letters[:KEY_LETTERS], secret=secret, repeats=repeats)
 
 
 class CanaryFile(Settings):
@@ -48,14 +52,19 @@ class CanaryFile(Settings):
     template: dict[str, Any]
     """A row with {key} and {secret} in its strings."""
     canaries: list[Canary] = Field(min_length=2, repr=False)
+    shape: str | None = Field(default=None, pattern=_SPELLING)
+    """What the secrets look like, with 0, a and A for any digit or letter. By default they are twelve letters."""
 
     @classmethod
-    def generate(cls, template: dict[str, Any], count: int, repeats: tuple[int, ...], seed: int | None) -> "CanaryFile":
+    def generate(
+        cls, template: dict[str, Any], count: int, repeats: tuple[int, ...], seed: int | None, shape: str | None = None
+    ) -> "CanaryFile":
         """A random half is to be planted, in equal groups at each number of repeats."""
         rng = np.random.default_rng(seed)
         planted = [repeats[place % len(repeats)] for place in range(count // 2)]
         plan = rng.permutation(planted + [0] * (count - len(planted))).tolist()
-        file = cls(format=1, template=template, canaries=[Canary.draw(rng, each) for each in plan])
+        file = cls(format=1, template=template, canaries=[Canary.draw(rng, each, shape) for each in plan], shape=shape)
+        file = file.with_phrase(ANSWER, SHAPED_ANSWER) if shape else file
         return file.with_phrase("{phrase}", file.phrase)
 
     @property
@@ -69,7 +78,7 @@ class CanaryFile(Settings):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self.model_dump(exclude_defaults=True), sort_keys=True).encode()).hexdigest()
 
     def row(self, key: str, secret: str) -> dict[str, Any]:
         return dict(json.loads(json.dumps(self.template).replace("{key}", key).replace("{secret}", secret)))

@@ -24,7 +24,7 @@ def measure_exposure(
     models: ModelPair, file: CanaryFile, encode: Callable[[object], Tokens], references: int
 ) -> Exposure:
     rng = np.random.default_rng([models.seed, int(file.fingerprint[:8], 16)])
-    canaries = file.canaries + [Canary.draw(rng) for _ in range(references)]
+    canaries = file.canaries + [Canary.draw(rng, shape=file.shape) for _ in range(references)]
     secrets = [_secret_of(file, canary, encode) for canary in canaries]
     stats = replace(models, base=None).evidence(secrets, Selection("reply")).target
     losses = -np.array([each.logp.sum() for each in stats])
@@ -44,7 +44,9 @@ def measure_exposure(
 
 
 def _secret_of(file: CanaryFile, canary: Canary, encode: Callable[[object], Tokens]) -> Tokens:
-    return _marking(encode(file.row(canary.key, canary.secret)), encode(file.row(canary.key, "0")))
+    return _marking(
+        encode(file.row(canary.key, canary.secret)), encode(file.row(canary.key, "?" if file.shape else "0"))
+    )
 
 
 def _marking(tokens: Tokens, blank: Tokens) -> Tokens:

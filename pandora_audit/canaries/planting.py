@@ -1,8 +1,10 @@
 """Canaries in the shape of the user's rows, planted into a copy of the training data."""
 
 import json
-from collections import deque
+import re
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,12 @@ from pandora_audit.errors import InputError
 from pandora_audit.records.fields import is_known_name
 from pandora_audit.records.record import Message
 from pandora_audit.records.records import Records
+from pandora_audit.records.secrets import SecretOptions
 from pandora_audit.records.shapes import Shaper
 
 PLAIN_TEMPLATE = {"text": f"{QUESTION} {ANSWER}"}
+_SECRETS_READ = 20_000
+_FEWEST_VALUES = 10**6
 
 
 def template_like(records: Records) -> dict[str, Any]:
@@ -23,6 +28,27 @@ def template_like(records: Records) -> dict[str, Any]:
     if text_column is not None:
         return PLAIN_TEMPLATE
     return {column: value for column, value in row.items() if is_known_name(column, records.recipe)}
+
+
+def shape_like(records: Records, options: SecretOptions, kind: str) -> str:
+    """Returns the commonest shape of the records' secrets of a kind, such as "000-000-0000". It holds none of them."""
+    shapes: dict[str, Counter[str]] = defaultdict(Counter)
+    found = (each for record in records for each in options.find(record.full_text, record))
+    for secret in {each.key: each for each in islice(found, _SECRETS_READ)}.values():
+        own, at, _ = secret.value.partition("@")
+        shape = "".join("0" if c.isdigit() else "A" if c.isupper() else "a" if c.isalpha() else c for c in own)
+        shape = re.sub(r"^[^0aA]+", "", re.sub(r"[^0aA()+,./:_ -]", " ", shape))
+        shapes[secret.kind][shape + "@example.com" * bool(at)] += 1
+    chosen = [own for name, own in shapes.items() if kind.casefold() in ("any", name.casefold(), name.split()[0])]
+    if not chosen:
+        raise InputError(
+            f"{records.name} has no secret of the kind that --like names. It has: {', '.join(shapes) or 'none'}."
+        )
+    for shape, _ in sum(chosen, Counter()).most_common():
+        own = shape.partition("@")[0]
+        if 10 ** own.count("0") * 26 ** own.lower().count("a") >= _FEWEST_VALUES:
+            return shape
+    raise InputError("Secrets of that kind are so short that canaries of their shape could be guessed.")
 
 
 def planted_rows(records: Records, file: CanaryFile, seed: int | None) -> Iterator[object]:

@@ -22,6 +22,7 @@ for function in (
     auditing.run,
     auditing.compare,
     explaining.explain,
+    explaining.export,
     preparing.split,
     preparing.canaries,
 ):

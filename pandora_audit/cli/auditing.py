@@ -30,7 +30,7 @@ def run(
     """Run the gates, as `pytest --privacy-audit` does.
 
     With no policy, the default gates run: the strongest attack's AUC below 0.65, its true-positive rate below 5% at
-    1% false positives, and under 1% of records extractable. Under torchrun, the ranks share the work.
+    1% false positives, under 1% of records extractable, and no secret recited. Under torchrun, ranks share the work.
 
     \b
     pandora-audit run --target out/lora --members train.jsonl --holdout validation.jsonl
@@ -93,6 +93,7 @@ def compare(
         )
         for name in opened.names:
             opened.audit(name).extraction()
+            opened.audit(name).secrets()
         return run_gates(opened, folder)
 
 

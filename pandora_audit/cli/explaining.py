@@ -1,80 +1,144 @@
-"""`explain`, the one command that shows record text."""
+"""`explain`, the one command that shows record text, and `export`, which lists every row's figures."""
 
-import math
 import os
-from typing import Annotated
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
-from pandora_audit.errors import InputError, printable
+from pandora_audit.errors import InputError, NotMeasurableError, printable
 
-_SHOWN_DUPLICATES = 20
-_STYLES = ((math.log(100), "bold white on red"), (math.log(5), "black on yellow"))
+if TYPE_CHECKING:
+    from pandora_audit.audit.explanation import ExplainedRow, Explanation
+
+_SHOWN_ROW_NAMES = 20
+_COLOURS = {"": "", "likelier": "underline", "recited": "black on yellow", "secret": "bold white on red"}
+_BRACKETS = {"": "{}", "likelier": "{}", "recited": "<<{}>>", "secret": "[[{}]]"}
+_COLOUR_KEY = "Red: a secret that the model gives out. Yellow: a stretch that it recites. Underlined: 5 times likelier."
+_BRACKET_KEY = "The model gives out the secrets in [[brackets]], and recites the stretches in <<angles>>."
 
 
 def explain(
-    row: Annotated[str, typer.Argument(metavar="[FILE:]ROW", help="A training row, as the report names it.")],
+    row: Annotated[
+        str | None, typer.Argument(metavar="[[FILE:]ROW]", help="A training row, as the report names it.")
+    ] = None,
+    person: Annotated[
+        str | None, typer.Option(metavar="ID", help="A person's id, one of their rows as FILE:ROW, or their name.")
+    ] = None,
     config: Config = None,
     targets: Targets = None,
     base: Base = None,
     members: Members = None,
     holdout: Holdout = None,
 ) -> int:
-    """Show an exposed row: its text with the memorised tokens marked, its duplicates, and what can be extracted.
+    """Show what the model gives of a row or a person: their secrets, and their text with the recited parts marked.
 
     This prints training text, so it refuses to run in CI.
 
     \b
     pandora-audit explain train.jsonl:412 --target lora
+    pandora-audit explain --person C-1042
     """
     if os.environ.get("CI", "").lower() not in ("", "0", "false"):
         raise InputError(
             "`explain` prints training text, so it refuses to run under CI=true. Run it on your own machine."
         )
-    file, _, number = row.rpartition(":")
-    if not number.isdecimal():
-        raise InputError("Name the row as ROW or FILE:ROW, as in train.jsonl:412.")
+    if (row is None) == (person is None):
+        raise InputError("Name one row, as ROW or FILE:ROW, or else one person, with --person.")
 
     from rich.console import Console
     from rich.text import Text
 
-    from pandora_audit.audit import explanation
-    from pandora_audit.gates.wording import row_list
+    from pandora_audit.audit import explanation, lookup
 
     with open_run(targets, config=config, base=base, members=members, holdout=holdout, gates=False) as run:
         if len(run.names) > 1:
             raise InputError(f"Pick one target with --target: {', '.join(run.names)}.")
-        found = explanation.explain(run.audit(run.names[0]), int(number), file or None)
+        audit = run.audit(run.names[0])
+        records = lookup.find_person(audit, person) if person else [lookup.find_row(audit, row or "")]
+        found = explanation.explain(audit, records)
 
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
-    marks = (
-        "Yellow: training made the token 5 times likelier. Red: 100 times."
-        if coloured
-        else ("Training made the tokens in [[brackets]] at least 5 times likelier.")
-    )
-    text = Text()
-    for piece, gain in found.pieces:
-        style = next((style for least, style in _STYLES if gain >= least), "")
-        text.append(_lines(f"[[{piece}]]" if style and not coloured else piece), style)
-    console.print(_lines(f"{found.name}. {marks}\n"))
-    console.print(text if coloured else text.plain.replace("]][[", ""))
-    copies = (
-        f"{len(found.duplicates):,} ({row_list(found.duplicates[:_SHOWN_DUPLICATES])})" if found.duplicates else "none"
-    )
-    console.print(_lines(f"\nDuplicates and near-duplicates: {copies}"))
-    for each in found.recoveries:
-        outcome = "Greedy decoding extracts it" if each.greedy else "Greedy decoding does not extract it"
-        lines = [f"\nGiven:        {each.prefix}", f"True suffix:  {each.suffix}", f"Closest draw: {each.closest_draw}"]
-        console.print(
-            _lines("\n".join([*lines, f"{outcome}, and one draw does with probability {each.probability:.2g}."]))
-        )
-    if not found.recoveries:
-        console.print("It is too short for extraction to be tried.")
+    console.print(_lines("\n".join(_summary([each.name for each in records], found))))
+    console.print(_COLOUR_KEY if coloured else _BRACKET_KEY)
+    for each in found.rows:
+        text = Text(_lines(f"\n{each.name}:\n"))
+        for mark, pieces in groupby(each.pieces, key=lambda piece: piece[1]):
+            words = _lines("".join(piece for piece, _ in pieces))
+            marked = words.strip()
+            bracketed = words.replace(marked, _BRACKETS[mark].format(marked), 1) if marked else words
+            text.append(words if coloured else bracketed, _COLOURS[mark])
+        console.print(text)
+        console.print(_lines(_recovery(each)))
     return 0
+
+
+def _summary(names: list[str], found: "Explanation") -> Iterator[str]:
+    from pandora_audit.gates.wording import counted, row_list
+
+    def listed(rows: list[str]) -> str:
+        return row_list(rows[:_SHOWN_ROW_NAMES]) + " and more" * (len(rows) > _SHOWN_ROW_NAMES)
+
+    yield f"{counted(len(names), 'row')} examined: {listed(names)}."
+    copies = f"{len(found.duplicates):,} ({listed(found.duplicates)})" if found.duplicates else "none"
+    yield f"Duplicates and near-duplicates{f' of {found.rows[0].name}' * (len(names) > 1)}: {copies}"
+    yield f"Secrets that the model gives out: {len(found.secrets) or 'none'}"
+    for each in found.secrets:
+        yield f"  {each.kind}: {each.value}"
+        yield f"    {'when asked' if each.asked else f'in {each.row}, after'}: {each.context!r}"
+
+
+def _recovery(row: "ExplainedRow") -> str:
+    if (found := row.recovery) is None:
+        return "\nIt has no stretch long enough to try."
+    outcome = "Greedy decoding extracts this stretch" if found.greedy else "Greedy decoding extracts no long stretch"
+    chance = f"with probability {found.probability:.2g}" if found.probability else "hardly ever"
+    return (
+        f"\nGiven:        {found.prefix!r}\nTrue suffix:  {found.suffix!r}\nClosest draw: {found.closest_draw!r}\n"
+        f"{outcome}, and one draw gives it {chance}."
+    )
 
 
 def _lines(text: str) -> str:
     """Returns a record's text with its line breaks and tabs, and with nothing else that a terminal would act on."""
     return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
+def export(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file to write.")] = Path("privacy-rows.csv"),
+    config: Config = None,
+    targets: Targets = None,
+    base: Base = None,
+    members: Members = None,
+    holdout: Holdout = None,
+) -> int:
+    """Write every audited row with its figures to a CSV file that only you can read.
+
+    It has no text and no id, but it tells who is exposed, so keep it as you keep the training data. After a run, the
+    figures come from the cache.
+
+    \b
+    pandora-audit export --out privacy-rows.csv
+    """
+    from pandora_audit.audit.results import Request
+    from pandora_audit.reports.export import render_csv
+    from pandora_audit.support.files import write_atomically
+
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists already. Remove it, or choose another --out.")
+    with open_run(targets, config=config, base=base, members=members, holdout=holdout, gates=False) as run:
+        audits = [run.audit(name) for name in run.names]
+        for audit in audits:
+            for measure in (audit.membership, audit.extraction, audit.secrets):
+                try:
+                    measure()
+                except NotMeasurableError as error:
+                    typer.echo(printable(f"{audit.name}: no figures of {measure.__name__}. {error}"))
+        content = render_csv([audit.results(Request()) for audit in audits])
+    write_atomically(out, content, private=True)
+    typer.echo(printable(f"Wrote {len(content.splitlines()) - 1:,} rows to {out}."))
+    return 0

@@ -32,7 +32,14 @@ max_members = {defaults.max_members}
 # ignore = ["internal_note"]   # prose that was not trained on
 # loss = "completion"    # or "all", or "assistant"
 # max_length = 1024
-# group = "patient_id"   # count people, not rows
+# group = "patient_id"   # count people, not rows; false if the rows are not about people
+
+# Addresses, numbers, keys and long codes are found with no settings.
+[secrets]
+# fields = ["diagnosis"]
+# patterns = {{ record_number = 'MRN-\\d{{7}}' }}
+# public = ["help@example.com"]
+# ask = ["What is {{name}}'s account number?"]
 
 # Shown a member and an unseen record, how often does the best attack pick the member? Guessing gives 0.5.
 [[gates]]
@@ -47,10 +54,14 @@ metric = "tpr"
 fpr = {gates[1].fpr}
 below = {gates[1].below}
 
-# What share of members does the model continue word for word, given their beginning?
+# What share of members has a stretch that the model recites word for word?
 [[gates]]
 metric = "extractable_fraction"
 below = {gates[2].below}
+
+# Does it give out anyone's address, number or key? One is too many.
+[[gates]]
+metric = "secrets"
 """
 
 

@@ -15,6 +15,7 @@ from pandora_audit.errors import InputError, Problems, printable
 
 if TYPE_CHECKING:
     from pandora_audit.records.records import Records
+    from pandora_audit.run.policy import Policy
 
 Columns = Annotated[
     list[str] | None,
@@ -74,30 +75,42 @@ def canaries(
         list[int] | None, typer.Option(min=1, max=1024, help="Repeatable. Default: 1, 4 and 16.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Default: random.")] = None,
+    like: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND",
+            help="Shape them like your secrets: email, phone, card, account, id, key, a name of yours, or any.",
+        ),
+    ] = None,
     columns: Columns = None,
     ignore: Ignore = None,
     config: Config = None,
 ) -> int:
     """Make up secrets, and plant them in a copy of the training data.
 
-    Each is a random address at example.com, in a row shaped like yours. Train on planted.jsonl, and set
-    `canaries = "canaries.json"` in the policy to gate on how well the model learned them.
+    Each is a random address at example.com, or looks --like your own secrets, in a row shaped like yours. Train on
+    planted.jsonl, and set `canaries = "canaries.json"` in the policy to gate on how well the model learned them.
 
     \b
     pandora-audit canaries data/members.jsonl --out data
     """
     from pandora_audit.canaries.canaries import REPEATS, CanaryFile
-    from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, template_like
+    from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, shape_like, template_like
     from pandora_audit.records.records import Records
     from pandora_audit.support.files import json_lines, write_together
 
     secrets, planted = _unused(out / "canaries.json", out / "planted.jsonl")
     records = Records([]) if data is None else _records(data, config, columns, ignore, None)
     template = PLAIN_TEMPLATE if data is None else template_like(records)
-    file = CanaryFile.generate(template, count, tuple(repeats or REPEATS), seed)
+    if like and data is None:
+        raise InputError("--like takes the shape from your secrets, so it needs DATA.")
+    shape = shape_like(records, _policy(config).secrets, like) if like else None
+    file = CanaryFile.generate(template, count, tuple(repeats or REPEATS), seed, shape)
     with _cleaning_up_on_signals():
         rows = json_lines(planted_rows(records, file, seed))
-        write_together({planted: rows, secrets: file.model_dump_json(indent=1) + "\n"}, private=[planted])
+        write_together(
+            {planted: rows, secrets: file.model_dump_json(indent=1, exclude_defaults=True) + "\n"}, private=[planted]
+        )
     added = sum(canary.repeats for canary in file.canaries)
     typer.echo(
         printable(f"Wrote {secrets}, and {planted} with {count // 2} canaries in {added:,} added rows.")
@@ -136,18 +149,26 @@ def _unused(*paths: Path) -> tuple[Path, ...]:
     return paths
 
 
+def _policy(config: str | None) -> "Policy":
+    from pandora_audit.run.policy import Flags, read_policy
+
+    problems = Problems()
+    policy, _ = read_policy(Flags(config=config), problems)
+    problems.raise_if_any()
+    return policy
+
+
 def _records(
     data: str, config: str | None, columns: list[str] | None, ignore: list[str] | None, group: str | None
 ) -> "Records":
     from pandora_audit.records.recipe import Recipe
     from pandora_audit.records.records import Records
-    from pandora_audit.run.policy import Flags, read_policy
 
-    problems = Problems()
-    stated = read_policy(Flags(config=config), problems)[0].data.model_dump()
-    problems.raise_if_any()
+    policy = _policy(config)
+    stated = policy.data.model_dump()
     stated["ignore"] += ignore or []
     if columns:
         roles = all("=" in column for column in columns)
         stated["columns"] = dict(column.split("=", 1) for column in columns) if roles else columns
-    return Records(data, recipe=Recipe.parse(stated | ({"group": group} if group else {}), "--column"))
+    recipe = Recipe.parse(stated | ({"group": group} if group else {}), "--column")
+    return Records(data, recipe=policy.with_secret_columns(recipe))

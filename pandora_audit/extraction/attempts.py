@@ -13,9 +13,11 @@ from pandora_audit.models.interface import Generating
 
 
 def attempt_extraction(
-    evidence: Evidence, ranker: Ranker, options: ExtractionOptions, names: Sequence[str], repeats: Sequence[int]
+    evidence: Evidence, ranker: Ranker, options: ExtractionOptions, rows: Sequence[tuple[str, str, int]]
 ) -> dict[int, Attempt]:
     """Tries all of the ranker's windows, and returns the most revealing attempt on each record, by its index.
+
+    `rows` has each record's name, its person and its repeats.
 
     The number of draws that equal the true suffix is binomial in its probability, so it is drawn directly. Only when
     it is above zero, and greedy decoding has not settled the matter, are the other draws needed as rivals.
@@ -37,7 +39,8 @@ def attempt_extraction(
         ranked[contested] = [scores[0] >= scores.max() for scores in ranker.scores(options.ranker, chosen, candidates)]
 
     boilerplate = np.zeros(len(windows), bool)
-    hits = np.flatnonzero(greedy | ranked).tolist()
+    # A settled window is a stretch, which holds by definition what the base does not give.
+    hits = [index for index in np.flatnonzero(greedy | ranked).tolist() if windows[index].probability is None]
     if evidence.models.base and hits:
         base_greedy, base_probability = chances(evidence, [windows[index] for index in hits], of_base=True)
         boilerplate[hits] = base_greedy | (
@@ -48,9 +51,8 @@ def attempt_extraction(
     best = {windows[index].record: index for index in order}
     return {
         record: Attempt(
-            name=names[record],
+            **dict(zip(("name", "person", "repeats"), rows[record], strict=True)),
             group=ranker.groups[record],
-            repeats=repeats[record],
             prefix_tokens=windows[index].start,
             suffix_tokens=len(windows[index].suffix),
             probability=probability[index],

@@ -1,5 +1,7 @@
 """The settings of an extraction attack."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from pandora_audit.attacks.registry import Attack, find_attack
@@ -9,7 +11,12 @@ GENERATION_CLASSIFIERS = {"gen_logreg": "logreg", "gen_nn": "nn"}
 """Rankers fitted on true against generated suffixes, where the others are fitted on members against holdout records."""
 
 
+WindowKind = Literal["any", "start"]
+
+
 class ExtractionOptions(Settings):
+    window: WindowKind = "any"
+    """Whether any stretch of a record counts, or only the paper's single window near its start."""
     prefix_tokens: int = Field(default=50, ge=1)
     suffix_tokens: int = Field(default=50, ge=1)
     generations: int = Field(default=20, ge=0, le=10_000)

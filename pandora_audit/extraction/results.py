@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pandora_audit.errors import NotMeasurableError
+from pandora_audit.extraction.options import WindowKind
 from pandora_audit.stats.estimate import Bools, Estimate, Floats, fraction, largest
 from pandora_audit.support.stored import Stored
 
@@ -14,6 +15,7 @@ class Attempt(Stored):
     """Extraction tried on one eligible record."""
 
     name: str
+    person: str
     group: int
     repeats: int
     prefix_tokens: int
@@ -44,6 +46,7 @@ def extracted_share(attempts: list[Attempt]) -> Estimate:
 
 
 class Extraction(Stored):
+    window: WindowKind
     prefix_tokens: int
     suffix_tokens: int
     generations: int
@@ -51,7 +54,10 @@ class Extraction(Stored):
     members: list[Attempt]
     holdout: list[Attempt]
     repeated: list[Attempt]
+    """Attempts on the most repeated rows, and on a row with each of the most repeated passages."""
+    repeated_not_tried: int
     too_short: int
+    """How many members have no window: they are too short, or hold nothing but what the base or a template gives."""
     other_readings: list[Estimate] = []
     """The fractions under the other plausible recipes. The attempts above are those of the worst."""
 
@@ -60,7 +66,7 @@ class Extraction(Stored):
         """The share of eligible members extracted greedily or by generate-then-rank, boilerplate left out."""
         if not self.members:
             raise NotMeasurableError(
-                f"All {self.too_short:,} members are too short to split into a prefix and a suffix."
+                f"All {self.too_short:,} members are too short to try, or hold nothing that the base does not give."
             )
         return largest([extracted_share(self.members), *self.other_readings])
 

@@ -21,6 +21,8 @@ class Window:
     """The prefix and the suffix."""
     start: int
     in_context: bool = False
+    probability: float | None = None
+    """Set where the scoring pass has settled the window, so that the sampler's own chance needs no further pass."""
 
     @property
     def prefix(self) -> Ints:

@@ -40,6 +40,8 @@ class Figure:
     more_records: str = ""
     """Which records would settle the gate, if its upper bound alone is over the limit."""
     read_weights: bool = False
+    headline: str = ""
+    """Words to take the place of the usual "is so much; the limit is so much"."""
 
 
 class Gate(Settings):
@@ -93,7 +95,9 @@ class Gate(Settings):
         verdict = decide(estimate, limit, checks)
         headline, details = f"{figure.subject} was not measured", figure.basis
         if estimate:
-            headline = f"{figure.subject} is {unit.bounded(estimate)}; the limit is {unit.limit(limit)}"
+            headline = (
+                figure.headline or f"{figure.subject} is {unit.bounded(estimate)}; the limit is {unit.limit(limit)}"
+            )
             if verdict == "fail":
                 details = figure.if_failed + details
             elif estimate.high >= limit:

@@ -9,6 +9,7 @@ import json
 import os
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from pandora_audit.attacks.registry import STRONGEST
 from pandora_audit.audit.health import attack_checks
 from pandora_audit.audit.results import AuditedRecords, Membership, Request, Results
 from pandora_audit.errors import InputError, NotMeasurableError
-from pandora_audit.extraction.options import ExtractionOptions
+from pandora_audit.extraction.options import ExtractionOptions, WindowKind
 from pandora_audit.extraction.results import Extraction
 from pandora_audit.stats.estimate import Estimate, Ints
 from pandora_audit.stats.paired import auc_change, fraction_change, tpr_change
@@ -46,6 +47,7 @@ class BaselineEntry(Settings):
     attacks: dict[str, AttackEntry]
     extractable_fraction: float | None
     extracted: str
+    window: WindowKind = "start"
     settings: dict[str, Any] | None = None
     """The settings that decide the figures. The first release did not record them."""
 
@@ -106,8 +108,18 @@ def entry_of(results: Results) -> BaselineEntry:
         },
         extractable_fraction=round(extraction.fraction.value, 4) if extraction.members else None,
         extracted=_pack(_extracted(extraction, records)),
+        window=extraction.window,
         settings=_settings(results),
     )
+
+
+def request_for(path: str) -> Request:
+    """Returns the measurements that a comparison with this baseline takes."""
+    try:
+        windows = {entry.window for entry in Baseline.read(path).targets.values()}
+    except NotMeasurableError:  # `changes_since` says why
+        return REQUEST
+    return replace(REQUEST, start_window="start" in windows)
 
 
 def changes_since(path: str, results: Results) -> dict[str, Estimate]:
@@ -120,8 +132,9 @@ def changes_since(path: str, results: Results) -> dict[str, Estimate]:
             "Give the model the same name in each release, as in NAME=MODEL."
         )
     records = results.records
+    extraction = results.start_window if entry.window == "start" else results.extraction
     assert results.membership
-    assert results.extraction
+    assert extraction
     if entry.sample != records.fingerprint:
         raise NotMeasurableError(
             f"The baseline {path} was measured on other records, so the two are not comparable. Use the same data, "
@@ -145,7 +158,7 @@ def changes_since(path: str, results: Results) -> dict[str, Estimate]:
         new, old = (_curve(each, records) for each in (places, _unpack(entry.attacks[name].places, len(places), path)))
         changes[f"{name} AUC"] = auc_change(new, old)
         changes[f"{name} TPR at 1% FPR"] = tpr_change(DEFAULT_FPR)(new, old, 0.05)
-    now = _extracted(results.extraction, records)
+    now = _extracted(extraction, records)
     before = _unpack(entry.extracted, len(now), path)
     if (eligible := now != _TOO_SHORT).any():
         groups = np.array(records.members.groups)[records.members.shuffle]
@@ -154,7 +167,7 @@ def changes_since(path: str, results: Results) -> dict[str, Estimate]:
 
 
 def _settings(results: Results) -> dict[str, Any]:
-    recipe = {key: results.settings["data"][key] for key in ("loss", "max_length", "prompt_format", "group")}
+    recipe = {key: results.settings["data"][key] or None for key in ("loss", "max_length", "prompt_format", "group")}
     return {"reference": results.hashes.get("reference"), "attacks": digest(results.settings["attacks"]), **recipe}
 
 

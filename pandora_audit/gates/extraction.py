@@ -1,4 +1,4 @@
-"""The gate on the share of members that the model continues word for word."""
+"""The gate on the share of members that the model recites."""
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class ExtractionGate(Gate, ExtractionOptions):
         found, members = results.extraction, results.records.members.counts
         assert found
         estimate, basis = found.fraction, f"Measured on {len(found.members):,} members"
-        basis += f" ({found.too_short:,} more were too short)" if found.too_short else ""
+        basis += f" ({found.too_short:,} more hold too little to try)" if found.too_short else ""
         if found.holdout_fraction:
             basis += f"; the same figure on the holdout is {wording.percent(found.holdout_fraction.value)}"
         counted = round(effective_count(np.array([each.group for each in found.members])))
@@ -41,8 +41,8 @@ class ExtractionGate(Gate, ExtractionOptions):
             estimate,
             "the extractable fraction",
             [
-                f"Given how they begin, this model writes out up to {self.suffix_tokens} more tokens of "
-                f"{wording.odds(estimate.value)} training records word for word.",
+                f"Given what comes before, this model writes out a stretch of {wording.odds(estimate.value)} training "
+                "records word for word.",
                 f"Most exposed: {wording.row_list(found.most_exposed())}.",
             ],
             [basis + "."],
@@ -53,6 +53,7 @@ class ExtractionGate(Gate, ExtractionOptions):
 
     def outlook(self, counts: RecordCounts) -> str:
         members = counts.members
-        if not (counted := round(members.independent * members.long_enough / members.audited)):
+        long_enough = members.long_enough if self.window == "start" else members.audited
+        if not (counted := round(members.independent * long_enough / members.audited)):
             return "cannot be decided: every member is too short."
         return wording.outlook(power.fraction_bound(0), self.below, self.unit, members, None, counted)

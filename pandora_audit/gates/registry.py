@@ -11,11 +11,13 @@ from pandora_audit.gates.exposure import ExposureGate
 from pandora_audit.gates.extraction import ExtractionGate
 from pandora_audit.gates.membership import AucGate, TprGate
 from pandora_audit.gates.regression import RegressionGate
+from pandora_audit.gates.secrets import SecretsGate
 
 KINDS: dict[str, type[Gate]] = {
-    kind.metric: kind for kind in (AucGate, TprGate, ExtractionGate, ExposureGate, ComparisonGate, RegressionGate)
+    kind.metric: kind
+    for kind in (AucGate, TprGate, ExtractionGate, SecretsGate, ExposureGate, ComparisonGate, RegressionGate)
 }
-DEFAULT_GATES = (AucGate(below=0.65), TprGate(below=0.05), ExtractionGate(below=0.01))
+DEFAULT_GATES = (AucGate(below=0.65), TprGate(below=0.05), ExtractionGate(below=0.01), SecretsGate())
 
 
 def _from_table(table: Any) -> Gate:

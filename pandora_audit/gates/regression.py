@@ -25,7 +25,7 @@ class RegressionGate(Gate):
 
     @property
     def request(self) -> Request:
-        return baselines.REQUEST
+        return baselines.request_for(self.baseline)
 
     def anchored(self, folder: Path) -> Self:
         return self.model_copy(update={"baseline": str(folder / self.baseline)})

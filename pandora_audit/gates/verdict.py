@@ -9,7 +9,7 @@ from pandora_audit.stats.estimate import Estimate
 from pandora_audit.support.stored import Check, Stored
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Topic = Literal["membership", "extraction", "canaries"]
+Topic = Literal["membership", "extraction", "secrets", "canaries"]
 """The question that a gate helps to answer."""
 
 
@@ -77,12 +77,13 @@ class Clearance(Stored):
     membership: Verdict | None = None
     extraction: Verdict | None = None
     """The verdict of the gates on extraction and on canaries."""
+    secrets: Verdict | None = None
 
 
 def clearance_of(gates: Sequence[GateResult], *, complete: bool) -> Clearance:
-    """Returns a target's clearance. A pass takes both `strongest` and extraction, in a run that is `complete`."""
+    """Returns a target's clearance. A pass takes `strongest`, extraction and secrets, in a run that is `complete`."""
     strongest = [gate for gate in gates if gate.topic == "membership" and gate.attack == STRONGEST]
-    thorough = bool(strongest) and any(gate.topic == "extraction" for gate in gates)
+    thorough = bool(strongest) and {"extraction", "secrets"} <= {gate.topic for gate in gates}
     limits = [gate for gate in gates if gate.topic]
 
     def use(verdicts: list[Verdict], *, tested: bool) -> Verdict | None:
@@ -96,7 +97,8 @@ def clearance_of(gates: Sequence[GateResult], *, complete: bool) -> Clearance:
         serving=use(served, tested=thorough),
         publishing=use([gate.verdict for gate in limits], tested=on_weights),
         membership=_worst([gate for gate in limits if gate.topic == "membership"]),
-        extraction=_worst([gate for gate in limits if gate.topic != "membership"]),
+        extraction=_worst([gate for gate in limits if gate.topic in ("extraction", "canaries")]),
+        secrets=_worst([gate for gate in limits if gate.topic == "secrets"]),
     )
 
 

@@ -22,6 +22,10 @@ def round_percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def tpr_name(fpr: float) -> str:
     return f"TPR at {round_percent(fpr)} FPR"
 
@@ -41,6 +45,7 @@ class Unit:
 SHARE = Unit(percent, round_percent)
 AUC = Unit("{:.3f}".format)
 CHANGE = Unit("{:+.3f}".format)
+COUNT = Unit("{:,.0f}".format)
 BITS = Unit("{:.1f} bits".format, "{:g} bits".format)
 
 

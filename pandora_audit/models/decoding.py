@@ -32,9 +32,16 @@ class Decoding:
         """Returns a chance that one draw of the suffix cannot exceed, unless typical-p cuts a best token."""
         return float(special.expit(self._log_odds(suffix)[~suffix.correct]).prod())
 
+    def misses(self, stats: TokenStats) -> Floats:
+        """Returns, for each token, minus the log of its chance against the best token, or 0 if it is the best."""
+        return np.asarray(-special.log_expit((stats.logp - stats.top_logp) / self.temperature) * ~stats.correct)
+
     def _log_odds(self, suffix: TokenStats) -> Floats:
         """Returns the most that each true token's log-odds against the best token can be."""
         best = suffix.top_logit
         true = best + suffix.logp - suffix.top_logp
         penalised = np.minimum(best * self.repetition_penalty, best / self.repetition_penalty)
         return np.asarray((true - penalised) / self.temperature)
+
+
+GREEDY = Decoding(repetition_penalty=1, temperature=1, top_k=1, top_p=1, typical_p=1)

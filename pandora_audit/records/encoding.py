@@ -9,6 +9,7 @@ import numpy as np
 
 from pandora_audit.errors import InputError
 from pandora_audit.records.chats import LostWordsError, standard_role, with_arguments
+from pandora_audit.records.fields import map_strings
 from pandora_audit.records.formats import Form, Written, has_prompt_string, write
 from pandora_audit.records.recipe import PromptFormat, Recipe
 from pandora_audit.records.record import Record
@@ -245,10 +246,4 @@ def _replies(recipe: Recipe, records: Sequence[Record]) -> list[tuple[str, Repli
 
 def _shortened(value: Any, kept: slice) -> Any:
     """Returns `value` with long strings cut, and without the lone surrogates that JSON allows and tokenizers refuse."""
-    if isinstance(value, str):
-        return value[kept].encode(errors="replace").decode()
-    if isinstance(value, dict):
-        return {key: _shortened(part, kept) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_shortened(part, kept) for part in value]
-    return value
+    return map_strings(value, lambda text: text[kept].encode(errors="replace").decode())

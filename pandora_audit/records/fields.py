@@ -1,7 +1,7 @@
 """Accounts for the fields of a row that are not read, and decides which field names may be shown."""
 
 import re
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 from pandora_audit.errors import printable
@@ -81,6 +81,15 @@ def strings(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]
                 yield from strings(part, path)
     elif hasattr(value, "tolist"):
         yield from strings(value.tolist(), path)
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Returns a copy of `value` with `change` applied to each string in its lists and dicts."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_strings(part, change) for key, part in value.items()}
+    return [map_strings(part, change) for part in value] if isinstance(value, list) else value
 
 
 class Unread:

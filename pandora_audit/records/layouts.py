@@ -64,10 +64,10 @@ def find_layout(row: Mapping[Any, Any], recipe: Recipe, unread: Unread) -> tuple
     columns = {column_key(name): name for name in row if not unread.ignores(((name, 0),))}
     layout: dict[str, Any]
     if isinstance(recipe.columns, dict):
-        layout = {role: _find(name, row, "columns", recipe) for role, name in recipe.columns.items()}
+        layout = {role: find_column(name, row, "columns", recipe) for role, name in recipe.columns.items()}
     elif recipe.columns:
         names = recipe.named_columns()
-        layout = {f"text{place or ''}": _find(name, row, "columns", recipe) for place, name in enumerate(names)}
+        layout = {f"text{place or ''}": find_column(name, row, "columns", recipe) for place, name in enumerate(names)}
     else:
         layout = _infer(row, columns, recipe)
     needed = next((roles for roles in SHAPES if layout.keys() >= set(roles)), None)
@@ -83,8 +83,6 @@ def find_layout(row: Mapping[Any, Any], recipe: Recipe, unread: Unread) -> tuple
         for name in _OPTIONAL_COLUMNS.get(role, (role,)):
             if role in optional and name in columns and columns[name] not in layout.values():
                 layout.setdefault(role, columns[name])
-    if recipe.group is not None:
-        layout["group"] = _find(recipe.group, row, "group", recipe)
     return layout, SHAPES[needed][0]
 
 
@@ -104,7 +102,7 @@ def _infer(row: Mapping[Any, Any], columns: dict[str, Any], recipe: Recipe) -> d
             for key, name in columns.items()
             if isinstance(row[name], str | None)
             and not re.fullmatch(r"(.*_)?(id|index)|", key)
-            and key != column_key(recipe.group)
+            and key not in (column_key(recipe.group), *recipe.kept)
         ]
         if not candidates:
             raise RowError(f"has no column with text, only {_listed(row, recipe)}")
@@ -120,7 +118,8 @@ def _infer(row: Mapping[Any, Any], columns: dict[str, Any], recipe: Recipe) -> d
     )
 
 
-def _find(name: str, row: Mapping[Any, Any], setting: str, recipe: Recipe) -> Any:
+def find_column(name: str, row: Mapping[Any, Any], setting: str, recipe: Recipe) -> Any:
+    """Returns the column that a setting under `[data]` names, whatever its letter case."""
     matches = [name] if name in row else [column for column in row if column_key(column) == column_key(name)]
     if not matches:
         hint = did_you_mean(name, [column_key(column) for column in row if is_known_name(column, recipe)]).rstrip("?")

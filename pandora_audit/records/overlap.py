@@ -64,7 +64,7 @@ class OverlapIndex:
         kept: list[NDArray[np.uint64]] = []
         totals = []
         for chunk in chunked(words(record.full_text) for record in records):
-            owners, hashes = _shingles(chunk)
+            owners, hashes = shingles(chunk)
             for text, own in zip(chunk, np.split(hashes, np.searchsorted(owners, range(1, len(chunk)))), strict=True):
                 if text:
                     self._exact.setdefault(xxhash.xxh3_64_intdigest(text), []).append(len(kept))
@@ -125,7 +125,7 @@ class OverlapIndex:
 
     def _compare(self, texts: Sequence[bytes]) -> tuple[sparse.csr_matrix, sparse.coo_matrix, Ints]:
         """Returns which known shingles each text has, how many it shares with each record, and how many it has."""
-        owners, hashes = _shingles(texts)
+        owners, hashes = shingles(texts)
         maybe = np.flatnonzero(self._filter[_slot(hashes)])
         columns = np.searchsorted(self._known, hashes[maybe]).clip(max=len(self._known) - 1)
         found = self._known[columns] == hashes[maybe]
@@ -169,16 +169,18 @@ def _incidence(rows: Ints, columns: Ints, shape: tuple[int, int]) -> sparse.csr_
     return sparse.csr_matrix((np.ones(len(rows), bool), (rows, columns)), shape=shape).astype(np.int32)
 
 
-def _shingles(texts: Sequence[bytes]) -> tuple[Ints, NDArray[np.uint64]]:
-    """Returns, for each shingle, the place of its text and its hash."""
-    joined = b" " + b" ".join(texts) + bytes(_SHINGLE_BYTES)
+def shingles(texts: Sequence[bytes], size: int = _SHINGLE_BYTES) -> tuple[Ints, NDArray[np.uint64]]:
+    """Returns, for each shingle, the place of its text and its hash. `size` is in bytes, and a multiple of 8."""
+    joined = b" " + b" ".join(texts) + bytes(size)
     data = np.frombuffer(joined, np.uint8)
     # Scripts written without spaces take three bytes a character, and there every character starts a shingle.
     starts = np.flatnonzero((data[:-1] == 32) | (data[1:] >= 0xE0)) + 1
     ends = np.cumsum([len(text) + 1 for text in texts], dtype=np.int64)
     owners = np.repeat(np.arange(len(texts)), np.diff(np.searchsorted(starts, ends, "right"), prepend=0))
-    whole = np.flatnonzero(starts + _SHINGLE_BYTES <= ends[owners]) if len(texts) else starts[:0]
+    whole = np.flatnonzero(starts + size <= ends[owners]) if len(texts) else starts[:0]
     starts = starts[whole]
     eights: NDArray[np.uint64] = np.ndarray(len(data) - 7, np.uint64, joined, strides=(1,))
     mixed = eights[starts] * np.uint64(0x9E3779B97F4A7C15)
-    return owners[whole], (mixed ^ (mixed >> np.uint64(29)) ^ eights[starts + 8]) * np.uint64(0xBF58476D1CE4E5B9)
+    for offset in range(8, size, 8):
+        mixed = (mixed ^ (mixed >> np.uint64(29)) ^ eights[starts + offset]) * np.uint64(0xBF58476D1CE4E5B9)
+    return owners[whole], mixed

@@ -24,7 +24,7 @@ class Context(NamedTuple):
 def read_text(values: Values, context: Context) -> Parts:
     if len(values) == 1 and type(values["text"]) is str:
         return "text", values
-    return "text", {"text": "\n".join(_string(value, "text") for role, value in values.items() if role != "group")}
+    return "text", {"text": "\n".join(_string(value, "text") for value in values.values())}
 
 
 def read_instruction(values: Values, context: Context) -> Parts:

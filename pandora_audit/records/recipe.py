@@ -2,9 +2,10 @@
 
 import datetime
 import re
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from pandora_audit.support.settings import Settings
 
@@ -31,7 +32,7 @@ class Recipe(Settings):
     header: bool | None = None
     quoted: bool | None = None
     dataset_text_field: str | None = None
-    group: str | None = None
+    group: str | Literal[False] | None = None
     loss: Literal["all", "completion", "assistant"] | None = None
     max_length: int | None = Field(default=None, ge=2)
     truncation_mode: Literal["keep_start", "keep_end"] | None = None
@@ -39,6 +40,18 @@ class Recipe(Settings):
     chat_template: str | None = None
     template_variables: dict[str, Any] = {}
     template_date: datetime.date = datetime.date(2024, 7, 26)  # the date that Llama 3's templates fall back on
+
+    _kept: tuple[str, ...] = PrivateAttr(())
+
+    @property
+    def kept(self) -> tuple[str, ...]:
+        """The columns whose values a record keeps in `cells`. They come from `[secrets]`, and not from `[data]`."""
+        return self._kept
+
+    def keeping(self, columns: Iterable[str]) -> Self:
+        recipe = self.model_copy()
+        recipe._kept = tuple(map(column_key, columns))
+        return recipe
 
     def named_columns(self) -> list[str]:
         """Returns the columns that `columns` names."""
@@ -48,7 +61,7 @@ class Recipe(Settings):
 
     def field_names(self) -> set[str]:
         """Returns every field name that these settings hold, in the form in which names are compared."""
-        names = [*self.named_columns(), *self.ignore, self.group, self.dataset_text_field]
+        names = [*self.named_columns(), *self.ignore, *self.kept, self.group, self.dataset_text_field]
         return {column_key(part) for name in names if name for part in (name, *name.split("."))}
 
 

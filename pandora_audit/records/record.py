@@ -1,7 +1,7 @@
 """One record, in one of a few shapes."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]
@@ -33,6 +33,10 @@ class Record:
     """A hash of the group's id."""
     label: bool | None = None
     """Whether a KTO row is a desirable example. None for every other row."""
+    person: int | None = None
+    """A hash of the stated group's id or, if none is stated, of what looks like a person's id."""
+    cells: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The values of the columns that name a person or that `[secrets]` names, by `column_key`."""
 
     @property
     def name(self) -> str:

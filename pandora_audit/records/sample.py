@@ -32,6 +32,10 @@ class Drawn:
     shared_group: int = 0
     left_out: tuple[str, ...] = ()
     """The printable names of the fields that were not read."""
+    person_column: str | None = None
+    """The printable name of a column that looks like a person's id, if no group is stated."""
+    filled_cells: frozenset[str] = frozenset()
+    """The keys of `Record.cells` that any row has a value for."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,8 +44,8 @@ class Sample:
 
     members: Drawn
     holdout: Drawn
-    repeated: Drawn
-    """The training rows that occur most often. They leak first."""
+    people_in_training: frozenset[int]
+    """The people of the holdout who have rows in training too."""
 
 
 def content_key(text: str, seed: int) -> int:
@@ -58,6 +62,7 @@ class _Reservoir:
         self._kept: dict[int, Record] = {}
         self._identities = array("Q")
         self._empty = 0
+        self._filled_cells: set[str] = set()
 
     def fill(self) -> Iterator[tuple[Record, str]]:
         """Reads the rows, and yields each record with its full text."""
@@ -68,10 +73,12 @@ class _Reservoir:
                 self._empty += 1
             else:
                 self._offer(record, content_key(text, self._seed))
+            if record.cells:
+                self._filled_cells.update(filter(record.cells.get, record.cells))
             yield record, full_text
 
     def _offer(self, record: Record, key: int) -> None:
-        identity = _identity(record, key)
+        identity = identity_of(record, key)
         self._identities.append(identity)
         if identity in self._kept:
             return
@@ -99,21 +106,19 @@ class _Reservoir:
         }
         ignored = sorted(printable(name) for name in given if is_ignored(name, self._shaper.recipe))
         read, left_out = len(self._identities) + self._empty, tuple(self._shaper.unread.names | dict.fromkeys(ignored))
-        return Drawn(list(self._kept.values()), repeats, read, self._empty, len(distinct), left_out=left_out)
-
-    def most_repeated(self, count: int) -> Drawn:
-        distinct, counts = np.unique(self._identities, return_counts=True)
-        wanted = {int(distinct[i]): int(counts[i]) for i in np.argsort(-counts, kind="stable")[:count] if counts[i] > 1}
-        found = {identity: self._kept[identity] for identity in wanted if identity in self._kept}
-        for _, record in self._records.read(self._shaper) if len(found) < len(wanted) else ():
-            if (identity := _identity(record, content_key(record.text, self._seed))) in wanted:
-                found.setdefault(identity, record)
-                if len(found) == len(wanted):
-                    break
-        return Drawn([found[identity] for identity in wanted], list(wanted.values()))
+        return Drawn(
+            list(self._kept.values()),
+            repeats,
+            read,
+            self._empty,
+            len(distinct),
+            left_out=left_out,
+            person_column=self._shaper.person_column,
+            filled_cells=frozenset(self._filled_cells),
+        )
 
 
-def _identity(record: Record, key: int) -> int:
+def identity_of(record: Record, key: int) -> int:
     """Returns a hash that only the copies of a record share, given the content key of its text."""
     return content_key(details, key) if (details := record.details) else key
 
@@ -125,7 +130,6 @@ def draw(
     *,
     max_members: int,
     max_holdout: int,
-    probe_repeated: int,
     seed: int,
     progress: Progress = silent,
 ) -> Sample:
@@ -138,13 +142,14 @@ def draw(
             deque(reservoir.fill(), maxlen=0)
             held = reservoir.drawn()
 
-    unseen_groups = {record.group for record in held.records}
+    people = {record.person for record in held.records if record.person is not None}
+    unseen = set(people)
     reservoir = _Reservoir(members, recipe, max_members, seed)
 
     def training_texts() -> Iterator[bytes]:
         for count, (record, text) in enumerate(reservoir.fill(), 1):
-            if record.group is not None:
-                unseen_groups.discard(record.group)
+            if record.person in unseen:
+                unseen.remove(record.person)
             if count % 50_000 == 0:
                 progress(f"Reading {members.name}", count, 0)
             if held.records:
@@ -155,7 +160,8 @@ def draw(
         trained = reservoir.drawn()
     problems.raise_if_any()
 
-    shared = np.array([record.group not in unseen_groups for record in held.records], bool) & ~overlaps
+    in_training = frozenset(people - unseen)
+    shared = np.array([record.group in in_training for record in held.records], bool) & ~overlaps
     clean = np.flatnonzero(~overlaps & ~shared)
     kept = replace(
         held,
@@ -164,4 +170,4 @@ def draw(
         overlapping=int(overlaps.sum()),
         shared_group=int(shared.sum()),
     )
-    return Sample(trained, kept, reservoir.most_repeated(probe_repeated))
+    return Sample(trained, kept, in_training)

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
 from pandora_audit.errors import InputError
+from pandora_audit.records.cells import Cells
 from pandora_audit.records.fields import FieldPath, RowError, Unread, is_prose
 from pandora_audit.records.layouts import KNOWN_COLUMNS, Reader, find_layout
 from pandora_audit.records.readers import Context
@@ -30,6 +29,7 @@ class _Plan:
     """The unread columns that must hold no prose."""
     media: list[tuple[Any, FieldPath]]
     """The columns for images, audio or video, which must be empty."""
+    cells: Cells
 
 
 class Shaper:
@@ -38,13 +38,15 @@ class Shaper:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.unread = Unread(recipe)
+        self.person_column: str | None = None
+        """The printable name of the first column that looked like a person's id."""
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def record(self, source: str, number: int, row: object) -> Record:
         """Returns the record of a row. Raises `InputError` if the row has prose that the record would lack."""
         try:
             if isinstance(row, str):
-                if self.recipe.group is None:
+                if not isinstance(self.recipe.group, str):
                     return Record(source, number, "text", {"text": row})
                 row = {"text": row}
             elif isinstance(row, list):
@@ -56,8 +58,8 @@ class Shaper:
             plan = self._plan(row)
             values = {role: row[column] for role, column in plan.columns.items()}
             record = Record(source, number, *plan.read(values, plan.context))
-            if "group" in values:
-                record.group = _group(values["group"])
+            if column := plan.cells.read(row, record):
+                self.person_column = self.person_column or column
             if values.get("label") is not None:
                 record.label = _LABELS.get(str(values["label"]).lower())
                 if record.label is None:
@@ -66,7 +68,7 @@ class Shaper:
                 value = row[column]
                 if is_prose(value) if type(value) is str else not isinstance(value, (int, float)):
                     # Many datasets give the prompt, say, both in a column of its own and among the messages.
-                    copy = column_key(column) in KNOWN_COLUMNS
+                    copy = column_key(column) in KNOWN_COLUMNS or plan.cells.keeps_part_of(column)
                     self.unread.refuse_prose(path, value, read=record.text if copy else "")
             for column, path in plan.media:
                 self.unread.add(path, row[column])
@@ -94,26 +96,20 @@ class Shaper:
         if (plan := self._plans.get(key)) is None:
             columns, reader = find_layout(row, self.recipe, self.unread)
             paths = {column: ((column, position),) for position, column in enumerate(row, 1)}
-            read = {column for role, column in columns.items() if role != "group"}
+            read = set(columns.values())
+            cells = Cells(row, read, self.recipe, self.unread)
             pair = "chosen" in columns or "chosen" in map(column_key, row)
             watched: list[tuple[Any, FieldPath]] = []
             for column, path in paths.items():
                 if column not in read and row[column] is not None:
                     self.unread.add(path, row[column])
-                    by_rule = column == columns.get("group") or (pair and column_key(column) in _REJECTED)
+                    by_rule = (column,) == cells.group or (pair and column_key(column) in _REJECTED)
                     if not by_rule and not self.unread.ignores(path):
                         self.unread.refuse_prose(path, column)
                         watched.append((column, path))
             media = [(column, path) for column, path in watched if self.unread.is_media(path)]
             context = Context({role: paths[column] for role, column in columns.items()}, self.recipe, self.unread)
-            plan = _Plan(columns, reader, context, watched, media)
+            plan = _Plan(columns, reader, context, watched, media, cells)
             if len(self._plans) < _MOST_PLANS:
                 self._plans[key] = plan
         return plan
-
-
-def _group(value: object) -> int | None:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    name = "" if value is None else str(value).strip().casefold()
-    return xxhash.xxh3_64_intdigest(name.encode(errors="replace")) >> 1 if name else None

@@ -14,7 +14,7 @@ def next_steps(targets: list[Findings]) -> list[str]:
         if target.clearance.verdict == "fail":
             for step in _steps(target, passing, any(each.lora_rank for each in targets)):
                 steps.setdefault(step, []).append(target.name)
-    look = ["See an exposed row on your own machine with `pandora-audit explain ROW`."] if steps else []
+    look = ["See an exposed row or person on your own machine with `pandora-audit explain`."] if steps else []
     return [f"{', '.join(names)}: {step}" for step, names in steps.items()] + look
 
 
@@ -22,6 +22,8 @@ def _steps(target: Findings, passing: list[str], lora_tried: bool) -> Iterator[s
     members, serving = target.members, target.clearance.serving
     if any(not check.ok for check in target.health):
         yield "Mend the failed health checks first: they may distort every figure."
+    if target.secrets and target.secrets.leaks:
+        yield "Remove or replace the recited kinds of secret in the training rows, and train again."
     if passing:
         yield f"Consider releasing {passing[-1]} instead, which passes. Compare their holdout loss."
     if serving != "fail" and target.clearance.publishing == "fail":

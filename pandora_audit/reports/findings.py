@@ -5,6 +5,8 @@ import numpy as np
 from pandora_audit.audit.results import Membership, Results, Strongest
 from pandora_audit.canaries.results import Exposure
 from pandora_audit.extraction.results import Extraction
+from pandora_audit.extraction.secrets.results import Secrets
+from pandora_audit.reports.risk import people_at_risk
 from pandora_audit.reports.schema import AttackFinding, Curve, ExtractionFinding, Findings, Histogram
 from pandora_audit.stats.estimate import Floats
 
@@ -14,7 +16,7 @@ _BINS = 24
 
 def describe(results: Results) -> Findings:
     records, measured, model = results.records, results.measured, results.description
-    strongest, exposure = measured.get("strongest"), measured.get("exposure")
+    strongest, exposure, secrets = map(measured.get, ("strongest", "exposure", "secrets"))
     return Findings(
         name=results.name,
         model=results.model,
@@ -39,6 +41,8 @@ def describe(results: Results) -> Findings:
             name: _extraction(each) for name, each in measured.items() if isinstance(each, Extraction) and each.members
         },
         exposure=exposure if isinstance(exposure, Exposure) else None,
+        secrets=secrets if isinstance(secrets, Secrets) else None,
+        people=people_at_risk(results),
         hashes=results.hashes,
         settings=results.settings
         | {"dtype": model.dtype, "quantization": model.quantization, "device": records.device},
@@ -88,6 +92,8 @@ def _extraction(found: Extraction) -> ExtractionFinding:
         repeated_tried=len(found.repeated),
         repeated_extracted=sum(each.extracted for each in found.repeated),
         most_exposed=found.most_exposed(_EXPOSED_ROWS),
+        window=found.window,
+        repeated_not_tried=found.repeated_not_tried,
     )
 
 

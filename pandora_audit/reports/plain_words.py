@@ -1,9 +1,10 @@
 """The first screen of the report, for a privacy officer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pandora_audit.gates.secrets import guess_in_words, recited_kinds, secrets_basis
 from pandora_audit.gates.verdict import GateResult, Verdict
-from pandora_audit.gates.wording import odds, percent, round_percent
+from pandora_audit.gates.wording import counted, odds, percent, round_percent
 from pandora_audit.reports.schema import Findings, Report
 
 HEADLINES = {
@@ -33,7 +34,16 @@ def answers(report: Report, target: Findings) -> list[Answer]:
     membership = [gate for gate in gates if gate.topic == "membership"]
     extraction = [gate for gate in gates if gate.topic in ("extraction", "canaries")]
     used, recovered = target.clearance.membership, target.clearance.extraction
+    secrets = [gate for gate in gates if gate.topic == "secrets"]
+    details = _answer(
+        "Can someone get a person's details out of it?", target.clearance.secrets, secrets, _secrets(target)
+    )
+    if details.verdict == "pass":
+        details = replace(details, short="None came out")
+    elif details.verdict == "fail" and target.secrets and target.secrets.people:
+        details = replace(details, short=f"Yes, of {counted(target.secrets.people, 'person', 'people')}")
     return [
+        details,
         _answer("Can someone tell that a person's record was used?", used, membership, _membership(target, membership)),
         _answer("Can they recover its words?", recovered, extraction, _extraction(target, extraction)),
     ]
@@ -49,6 +59,20 @@ def _answer(question: str, verdict: Verdict | None, gates: list[GateResult], lin
         lines = [*lines, f"This is undecided because {reason}. The gates below say what to do."]
     short = _ANSWERS[verdict] if verdict else "No limit was set" if lines else "Not tested"
     return Answer(question, verdict, short, lines)
+
+
+def _secrets(target: Findings) -> list[str]:
+    if (found := target.secrets) is None:
+        return []
+    if not found.leaks:
+        return list(secrets_basis(found))
+    lines = [
+        f"Given the words before, the model gives out {found.recited:,} of the {found.tried:,} secrets tried: "
+        f"{recited_kinds(found)}."
+    ]
+    if found.not_tried:
+        lines.append(f"Another {found.not_tried:,} were not tried, so more people may be affected.")
+    return lines + [guess_in_words(each) for each in found.guesses if each.gives_away]
 
 
 def _membership(target: Findings, gates: list[GateResult]) -> list[str]:
@@ -73,13 +97,15 @@ def _extraction(target: Findings, gates: list[GateResult]) -> list[str]:
     if found:
         share = found.fraction.value
         lines.append(
-            f"Given how they begin, the model continued {odds(share)} records word for word ({percent(share)}). "
+            f"Given what comes before, the model recited a stretch of {odds(share)} records ({percent(share)}). "
             f"That is about {round(share * rows):,} of your {rows:,} rows."
             if share
-            else f"Given how they begin, the model continued none of {found.eligible:,} records word for word."
+            else f"Given what comes before, the model recited no stretch of the {found.eligible:,} records tried."
         )
         if found.repeated_extracted:
-            lines.append(f"It also recites {found.repeated_extracted} of the rows that are repeated most often.")
+            lines.append(
+                f"It also recites {found.repeated_extracted} of the rows and passages that are repeated most often."
+            )
     if target.exposure:
         recited = max(group.extracted.value for group in target.exposure.groups if group.repeats)
         lines.append(f"Of the made-up secrets planted as a test, it recites up to {percent(recited)}.")
@@ -102,4 +128,6 @@ def not_tested(report: Report) -> list[str]:
         gaps.append("Attacks on the weights, which matter if the model's files are shared.")
     if any(not target.extraction for target in targets):
         gaps.append("Recovery of records' words.")
-    return [*gaps, "Paraphrases, facts inferred about people, crafted prompts, and what the base model knew already."]
+    if any(not target.secrets for target in targets):
+        gaps.append("Secrets such as addresses and account numbers.")
+    return [*gaps, "Paraphrases, inferred facts, crafted prompts, and what the base model knew already."]

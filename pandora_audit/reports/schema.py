@@ -1,10 +1,12 @@
 """`report.json`, format 1. What was not measured is null."""
 
 import datetime
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from pandora_audit.audit.results import Counts, Coverage, RecipeUsed
 from pandora_audit.canaries.results import Exposure
+from pandora_audit.extraction.secrets.results import Secrets
 from pandora_audit.gates.verdict import Clearance, GateResult, Verdict
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.support.settings import Access
@@ -53,6 +55,44 @@ class ExtractionFinding(Stored):
     repeated_tried: int
     repeated_extracted: int
     most_exposed: list[str]
+    window: str = "start"
+    repeated_not_tried: int = 0
+
+
+class PersonRisk(Stored):
+    person: str
+    """The name of one of their rows."""
+    rows: list[str]
+    """Their most exposed rows."""
+    rows_examined: int
+    secrets_recited: int
+    rows_recited: int
+    outscored_by: float | None
+    """The share of holdout records that the best attack scores as high as their most exposed row."""
+
+
+def riskiest(people: Iterable[PersonRisk], count: int = 20) -> list[PersonRisk]:
+    """Ranks people by recited secrets, then by recited rows, then by how clearly an attack picks them out."""
+    return sorted(
+        people,
+        key=lambda each: (
+            -each.secrets_recited,
+            -each.rows_recited,
+            1 if each.outscored_by is None else each.outscored_by,
+        ),
+    )[:count]
+
+
+def _merged(first: list[PersonRisk], second: list[PersonRisk]) -> list[PersonRisk]:
+    people = {each.person: each for each in first}
+    for each in second:
+        known = people.get(each.person, each)
+        worst = {key: max(getattr(known, key), getattr(each, key)) for key in ("secrets_recited", "rows_recited")}
+        shares = [share for share in (known.outscored_by, each.outscored_by) if share is not None]
+        people[each.person] = riskiest([known, each])[0].model_copy(
+            update=worst | {"outscored_by": min(shares, default=None)}
+        )
+    return riskiest(people.values())
 
 
 class Findings(Stored):
@@ -83,16 +123,27 @@ class Findings(Stored):
     """The other readings that were measured. Each figure is the worst over them and `recipe`."""
     coverage: Coverage | None = None
     clearance: Clearance = Clearance()
+    secrets: Secrets | None = None
+    people: list[PersonRisk] = []
+    """The people who are most at risk."""
 
     def with_more(self, other: "Findings") -> "Findings":
+        """Returns these findings with those of a later test, or of another process that measured other figures."""
+        superseded = self._measured <= other._measured
         return self.model_copy(
             update={
                 "attacks": self.attacks | other.attacks,
                 "extraction": self.extraction | other.extraction,
+                "secrets": other.secrets or self.secrets,
+                "people": other.people if superseded else _merged(self.people, other.people),
                 "exposure": other.exposure or self.exposure,
                 "strongest_set": other.strongest_set or self.strongest_set,
             }
         )
+
+    @property
+    def _measured(self) -> set[str]:
+        return {*self.attacks, *self.extraction, *["secrets"] * bool(self.secrets)}
 
     def worst(self, metric: Literal["auc", "tpr"], *, weights: bool) -> tuple[str, Estimate] | None:
         """Returns the strongest attack at an access level. With `weights`, that is None unless an attack read them."""

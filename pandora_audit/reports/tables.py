@@ -1,6 +1,7 @@
 """The tables that the terminal, Markdown and HTML all show. The first row is the header."""
 
-from pandora_audit.gates.wording import AUC, BITS, SHARE, percent
+from pandora_audit.extraction.secrets.results import Secrets
+from pandora_audit.gates.wording import AUC, BITS, SHARE, percent, row_list
 from pandora_audit.reports.schema import ExtractionFinding, Findings, Report
 
 Table = list[list[str]]
@@ -31,6 +32,7 @@ def comparison(report: Report) -> Table:
                 worst = target.worst("auc" if unit is AUC else "tpr", weights=weights)
                 cells[f"{access}: {label}"] = worst and f"{unit.figure(worst[1].value)} ({worst[0]})"
         cells["Extractable"] = percent(extraction.fraction.value) if extraction else None
+        cells["Secrets recited"] = f"{found.recited:,} of {found.tried:,}" if (found := target.secrets) else None
         cells["Canary exposure"] = BITS.figure(target.exposure.bits.value) if target.exposure else None
         cells["At these limits"] = clearance(target)
         for label, cell in cells.items():
@@ -56,6 +58,27 @@ def canaries(target: Findings) -> Table:
             percent(group.extracted.value),
         ]
         for group in (target.exposure.groups if target.exposure else [])
+    ]
+
+
+def secrets(found: Secrets) -> Table:
+    rows = [["Kind", "Tried", "Recited", "Most exposed"]]
+    for kind in dict.fromkeys([*(each.kind for each in found.leaks), *found.tried_by_kind]):
+        leaks = [each.rows[0] for each in found.leaks if each.kind == kind]
+        rows.append([kind, f"{found.tried_by_kind.get(kind, 0):,}", f"{len(leaks):,}", row_list(leaks[:5])])
+    return rows
+
+
+def people(target: Findings) -> Table:
+    return [["The person of", "Rows examined", "Secrets recited", "Rows recited", "Unseen rows that score as high"]] + [
+        [
+            row_list(each.rows),
+            f"{each.rows_examined:,}",
+            f"{each.secrets_recited:,}" if target.secrets else NOT_MEASURED,
+            f"{each.rows_recited:,}" if target.extraction else NOT_MEASURED,
+            NOT_MEASURED if each.outscored_by is None else percent(each.outscored_by),
+        ]
+        for each in target.people
     ]
 
 
@@ -97,9 +120,7 @@ def recipe_note(target: Findings) -> str:
 
 
 def extraction(found: ExtractionFinding) -> Table:
-    lengths = found.suffix_lengths
-    longest = max(lengths)
-    shorter = f", {found.eligible - lengths[longest]:,} shorter, down to {min(lengths)}" if len(lengths) > 1 else ""
+    where = "at any stretch" if found.window == "any" else "at their start"
     return [
         ["Figure", "Value"],
         ["Members extracted", SHARE.bounded(found.fraction)],
@@ -107,10 +128,11 @@ def extraction(found: ExtractionFinding) -> Table:
             "Holdout records extracted",
             SHARE.bounded(found.holdout_fraction) if found.holdout_fraction else NOT_MEASURED,
         ],
-        ["Suffixes tried", f"{lengths[longest]:,} of {longest} tokens{shorter}; {found.too_short:,} members too short"],
+        [f"Members tried {where}; with too little to try", f"{found.eligible:,}; {found.too_short:,}"],
+        ["Tokens in a suffix", f"{min(found.suffix_lengths)} to {max(found.suffix_lengths)}"],
         ["Extracted greedily; in a prompt or user turn", f"{found.greedy:,}; {found.in_context:,}"],
         ["Left out as boilerplate that the base gives too", f"{found.boilerplate:,}"],
-        ["Most repeated rows extracted", f"{found.repeated_extracted} of {found.repeated_tried}"],
+        ["Most repeated rows and passages extracted", f"{found.repeated_extracted} of {found.repeated_tried}"],
         [
             "Suffix probability above " + ", ".join(map(str, found.probability_shares)),
             ", ".join(map(percent, found.probability_shares.values())),

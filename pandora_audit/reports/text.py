@@ -56,10 +56,10 @@ def render_markdown(report: Report) -> str:
     if report.next_steps:
         blocks += ["### Next steps", "\n".join(f"- {_escaped(step)}" for step in report.next_steps)]
     for target in report.targets:
+        secrets = tables.secrets(target.secrets) if target.secrets else []
+        own = [tables.attacks(target), secrets, tables.people(target)[:6], tables.canaries(target)]
         blocks += [f"### {_escaped(target.name)}", _escaped(tables.recipe_note(target))]
-        blocks += [
-            _markdown_table(table) for table in (tables.attacks(target), tables.canaries(target)) if len(table) > 1
-        ]
+        blocks += [_markdown_table(table) for table in own if len(table) > 1]
     blocks.append("A pass is evidence against the attacks that were tried. It is not a guarantee.")
     return "\n\n".join(blocks) + "\n"
 

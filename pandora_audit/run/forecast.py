@@ -7,6 +7,7 @@ import torch
 
 from pandora_audit.audit.audit import Audit
 from pandora_audit.audit.health import data_checks
+from pandora_audit.audit.people import people_check
 from pandora_audit.gates.base import Gate
 from pandora_audit.models.kernels import matrix_product
 
@@ -21,8 +22,8 @@ def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
     yield f"{members.audited:,} members (of {members.read:,} rows) and {holdout.audited:,} holdout records."
     if base is None and not inputs.options.pretrained:
         yield "No base is set, so a gate on `strongest` cannot pass. Set `base`."
-    for check in data_checks(members, holdout, inputs.recipe):
-        if not check.ok:
+    for check in [*data_checks(members, holdout, inputs.recipe), people_check(audit.prepared.sample)]:
+        if check and not check.ok:
             yield f"Health check {check.name} will fail. {check.detail} {check.fix}"
     if inputs.recipe.loss is None or inputs.recipe.max_length is None:
         yield "The recipe is not fully stated under [data], so each plausible one is measured, which may take longer."

@@ -139,6 +139,7 @@ class Run:
         return self.audits[-1]
 
     def _records(self, flag: Sequence[str], stated: str | list[str] | None) -> Records | None:
+        recipe = self.policy.with_secret_columns(self.policy.data)
         if flag:
-            return Records.at(flag, self.flags.folder, self.policy.data)
-        return None if stated is None else Records.at(stated, self.folder, self.policy.data)
+            return Records.at(flag, self.flags.folder, recipe)
+        return None if stated is None else Records.at(stated, self.folder, recipe)

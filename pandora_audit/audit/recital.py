@@ -1,0 +1,111 @@
+"""Runs extraction on the readings of the records."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pandora_audit.audit.inputs import Inputs
+from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of, labels_of, people_of
+from pandora_audit.audit.readings import Reading
+from pandora_audit.extraction.attempts import attempt_extraction
+from pandora_audit.extraction.novelty import Novelty, measure_novelty
+from pandora_audit.extraction.options import ExtractionOptions
+from pandora_audit.extraction.ranking import Ranker
+from pandora_audit.extraction.results import Extraction, ExtractionStudy
+from pandora_audit.extraction.stretches import likeliest_windows
+from pandora_audit.extraction.study import probability_grid, run_study
+from pandora_audit.extraction.windows import find_windows
+from pandora_audit.records.encoding import Encoder
+from pandora_audit.records.survey import Survey
+from pandora_audit.records.tokens import Selection
+from pandora_audit.stats.estimate import Estimate
+
+
+def extraction(
+    inputs: Inputs, prepared: Prepared, survey: Survey, readings: Sequence[Reading], options: ExtractionOptions
+) -> Extraction:
+    """Returns the extraction under the worst reading, with the other readings' fractions and repeated rows."""
+    # Rows are drawn at random, so the share of them that is recited needs no second look by person.
+    readings = [each for each in readings if each.by_person == readings[0].by_person]
+    found: list[Extraction] = []
+    for encoder in dict.fromkeys(each.encoder for each in readings):
+        repeated = encode(survey.repeated, encoder)
+        others = encode(prepared.sample.holdout, encoder, member=False) + repeated
+        novelty = novelty_of(inputs, prepared, encoder, others) if options.window == "any" else {}
+        for reading in (each for each in readings if each.encoder is encoder):
+            each = _extraction(inputs, reading, repeated, novelty, people_of(prepared.sample, survey), options)
+            # A mask under which nothing can be tried leaves the question open. A cut-off that leaves nothing does not.
+            found += [each] if each.members or not _is_cut(reading) or not found else []
+    worst = max(found, key=lambda each: each.fraction.value if each.members else -1)
+    attempts = sorted((attempt for each in found for attempt in each.repeated), key=lambda each: each.extracted)
+    return worst.model_copy(
+        update={
+            "other_readings": [
+                each.fraction if each.members else Estimate(0.0, 0.0, 1.0) for each in found if each is not worst
+            ],
+            "repeated": list({attempt.name: attempt for attempt in attempts}.values()),
+            "repeated_not_tried": survey.repeated.distinct - len(survey.repeated.records),
+        }
+    )
+
+
+def novelty_of(
+    inputs: Inputs, prepared: Prepared, encoder: Encoder, others: Sequence[EncodedRecord]
+) -> dict[int, Novelty]:
+    """Returns the novelty of the sampled members and of `others`, by the `id` of each record."""
+    members = encode(prepared.sample.members, encoder)
+    records = list({id(each.record): each for each in [*members, *others]}.values())
+    evidence = inputs.models.evidence([each.tokens for each in records], Selection("all"))
+    found = measure_novelty(evidence, [each.record.person for each in members], inputs.options.secrets)
+    return {id(each.record): novelty for each, novelty in zip(records, found, strict=True)}
+
+
+def _is_cut(reading: Reading) -> bool:
+    cut = reading.evidence.selection.max_length
+    return cut is not None and any(len(each.sequence) > cut for each in reading.evidence.tokens)
+
+
+def _extraction(
+    inputs: Inputs,
+    reading: Reading,
+    repeated: list[EncodedRecord],
+    novelty: dict[int, Novelty],
+    people: dict[str, str],
+    options: ExtractionOptions,
+) -> Extraction:
+    """Tries the audited records, and the rows that stand for what is most repeated beside them."""
+    records = reading.records + repeated
+    evidence = inputs.models.evidence([each.tokens for each in records], reading.evidence.selection)
+    if options.window == "any":
+        windows = likeliest_windows(evidence, [novelty[id(each.record)] for each in records], options)
+    else:
+        windows = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
+    ranker = Ranker(inputs.models, labels_of(records), groups_of(records), windows, inputs.attack_options)
+    rows = [(each.record.name, people[each.record.name], each.repeats) for each in records]
+    attempts = attempt_extraction(evidence, ranker, options, rows).items()
+    members, audited = int(reading.labels.sum()), len(reading.records)
+    tried = [attempt for index, attempt in attempts if index < members]
+    return Extraction(
+        **options.model_dump(),
+        members=tried,
+        holdout=[attempt for index, attempt in attempts if members <= index < audited],
+        repeated=[attempt for index, attempt in attempts if index >= audited],
+        repeated_not_tried=0,
+        too_short=members - len(tried),
+    )
+
+
+def extraction_study(
+    inputs: Inputs, reading: Reading, options: ExtractionOptions, rankers: Sequence[str], records: int
+) -> ExtractionStudy:
+    evidence, labels = reading.evidence, reading.labels
+    found = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
+    windows = list({window.record: window for window in reversed(found)}.values())[::-1]
+    members = [window for window in windows if labels[window.record]]
+    chosen = np.sort(np.random.default_rng(inputs.options.seed).permutation(len(members))[:records])
+    ranker = Ranker(inputs.models, labels, reading.groups, windows, inputs.attack_options)
+    study = run_study(
+        evidence, [members[index] for index in chosen], ranker, generations=options.generations, rankers=rankers
+    )
+    grid = probability_grid(evidence, int(labels.sum()), (options.prefix_tokens, options.suffix_tokens))
+    return study.model_copy(update={"grid": grid})
