@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import datasets
@@ -6,12 +7,15 @@ import pytest
 import torch
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer
+from typer.testing import CliRunner
 
 from pandora_audit import Audit, GateError, InputError, Records, assert_exposure_below
 from pandora_audit.canaries.canaries import CanaryFile
 from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, template_like
+from pandora_audit.cli.app import app
 from pandora_audit.training import watch_training
 from tests import tiny
+from tests.people import people, trained_on
 
 
 def canaries_for(rows, folder, repeats=(1, 16)):
@@ -102,3 +106,19 @@ def test_a_recipe_left_by_an_earlier_run_is_refused(world, tmp_path, lora):
     assert audit_of_run(1e-3, watched=True, dtype=torch.bfloat16).cohort().recipe.inferred == []
     with pytest.raises(InputError, match="comes from another training run"):
         audit_of_run(2e-3, watched=False).cohort()
+
+
+def test_canaries_take_the_shape_of_the_users_secrets_and_none_of_their_values(world, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    customers = people(60)
+    tiny.write_rows(Path("train.jsonl"), [f"Call {each['phone']}, account {each['account']}" for each in customers])
+    refused = CliRunner().invoke(app, "canaries train.jsonl --like email")
+    assert (refused.exit_code, "It has: phone number, account number" in refused.output) == (4, True)
+    assert CliRunner().invoke(app, "canaries train.jsonl --like phone --count 24 --seed 0").exit_code == 0
+    content = Path("canaries.json").read_text()
+    assert all(re.fullmatch(r"\d{3}-\d{3}-\d{4}", each["secret"]) for each in json.loads(content)["canaries"])
+    assert not any(each["phone"] in content for each in customers)
+
+    module = trained_on(world, "planted.jsonl", epochs=12)
+    controls, once, _, often = Audit(module, world.base, canaries="canaries.json", cache=False).exposure().groups
+    assert controls.bits.value < 3 < 9 < often.bits.value >= once.bits.value

@@ -13,7 +13,7 @@ from benchmarks.speed import features, interfaces, scale, scoring
 
 USUAL = [
     scoring.scoring, features.extraction, features.gradients, features.features, interfaces.interfaces,
-    interfaces.default_audit, scale.reading, scale.tracing, scale.reporting, scale.idling,
+    interfaces.default_audit, scale.reading, scale.surveying, scale.tracing, scale.reporting, scale.idling,
 ]  # fmt: skip
 PARTS = {part.__name__: part for part in [*USUAL, scoring.large]}
 

@@ -31,7 +31,7 @@ def extraction(args, folder):
     header("Extraction", "Plain s a record", "Ours s a record", "Ratio", "Extracted")
     for subject in (args.light, args.memorised):
         audit = subject_audit(subject, 100, max_holdout=1)
-        fast = measure(audit.extraction)
+        fast = measure(partial(audit.extraction, window="start"))
         models = plain.load(audit.inputs.models.base.name, subject / "model"), plain.load(audit.inputs.models.base.name)
         sequences = [tokens.sequence for tokens in audit.readings[0].evidence.tokens if len(tokens.sequence) >= 100][:3]
         slow = measure(partial(list, map(partial(plain.generate_then_rank, *models), sequences)))
@@ -67,6 +67,7 @@ def features(args, folder):
         steps |= {name: partial(audit.membership, name) for name in ATTACKS if name not in EIGHT}
         steps |= {
             "extraction": audit.extraction,
+            "secrets": audit.secrets,
             "health checks": audit.health,
             "canaries (128 references)": partial(audit.exposure, references=128),
             "a second candidate's scoring pass": other.cohort,

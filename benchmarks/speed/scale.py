@@ -15,6 +15,8 @@ from pandora_audit import Records
 from pandora_audit.cli.auditing import run_gates
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.sample import draw
+from pandora_audit.records.secrets import SecretOptions
+from pandora_audit.records.survey import survey
 
 COLUMNS = "Work", "Seconds", "GB"
 
@@ -34,10 +36,27 @@ def reading(args, folder):
     holdout = write("holdout.jsonl", 1000)
     for count in (100_000, 1_000_000):
         members = write("members.jsonl", count)
-        limits = {"max_members": 2000, "max_holdout": 2000, "probe_repeated": 20, "seed": 0}
+        limits = {"max_members": 2000, "max_holdout": 2000, "seed": 0}
         found = measure(partial(draw, members, holdout, Recipe(), **limits))
         size = (folder / "members.jsonl").stat().st_size / 1e9
         row(f"Sample and check {count:,} rows ({size:.1f} GB)", found.seconds, found.gigabytes)
+
+
+def surveying(args, folder):
+    """Rows of 0.5 KB, each with three stretches of the corpus, a customer's number and address, and a new code."""
+    text, rng = " ".join(record.text for record in Records(args.corpora / "wikitext.jsonl")), random.Random(0)
+    header(*COLUMNS)
+    for count in (100_000, 1_000_000):
+        with (folder / "members.jsonl").open("w") as file:
+            for _ in range(count):
+                starts, customer = [rng.randrange(len(text) - 140) for _ in range(3)], rng.randrange(count // 5)
+                details = f"account {customer * 7919 + 10**9}, c{customer}@example.com, {rng.getrandbits(64):x}"
+                words = " ".join([*(text[start : start + 140] for start in starts), details])
+                file.write(json.dumps({"text": words, "customer_id": customer}) + "\n")
+        members = Records(folder / "members.jsonl")
+        found = measure(partial(survey, members, Recipe(), [], SecretOptions(), None, probe_repeated=100, seed=0))
+        secrets = len(found.result.secrets[None][0])
+        row(f"Count {secrets:,} secrets and the passages of {count:,} rows", found.seconds, found.gigabytes)
 
 
 def tracing(args, folder):
@@ -76,6 +95,7 @@ def reporting(args, folder):
     run = Run(Flags(folder, targets=models[:1], base=models[1], members=sides[:1], holdout=sides[1:], cache=False))
     run.audit("0").cohort()
     run.audit("0").extraction()
+    run.audit("0").secrets()
     header(*COLUMNS)
     found = measure(partial(gate_silently, run, folder / "report"))
     row("Nine attacks, health checks, bounds and report: 20,000 records", found.seconds, found.gigabytes)

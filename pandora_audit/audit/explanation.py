@@ -29,6 +29,7 @@ Mark = Literal["", "likelier", "recited", "secret"]
 _CHUNK_ROWS = 1000
 _ROWS_SHOWN = 5
 _CONTEXT_TOKENS = 40
+_FEWEST_MARKED = 3
 _LIKELIER = np.log(5)
 
 
@@ -116,8 +117,6 @@ def _given(place: Place, speller: Speller) -> GivenSecret:
 def _marks(evidence: Evidence, novelty: Novelty, given: Sequence[Place], speller: Speller) -> list[Mark]:
     """Returns the mark of each token of the one record in `evidence`."""
     marks = np.full(len(novelty.bits), "", object)
-    gains = evidence.gains[0] + (0 if evidence.base else np.log(10))
-    marks[evidence.places[0][gains >= _LIKELIER]] = "likelier"
     stretches = all_stretches(evidence, [novelty], ExtractionOptions().suffix_tokens)
     for start, end in zip(stretches.starts[stretches.misses == 0], stretches.ends[stretches.misses == 0], strict=True):
         marks[start:end] = "recited"
@@ -126,6 +125,12 @@ def _marks(evidence: Evidence, novelty: Novelty, given: Sequence[Place], speller
     for key in (place.secret.key for place in given):
         if (start := spelt.text.find(key)) >= 0:
             marks[spelt.tokens_of(start, start + len(key))] = "secret"
+    for start, end in np.flatnonzero(np.diff(marks == "recited", prepend=False, append=False)).reshape(-1, 2):
+        if end - start < _FEWEST_MARKED:  # what is left between a template and a secret
+            marks[start:end] = ""
+    if not any(marks):
+        likelier = evidence.places[0][evidence.gains[0] + (0 if evidence.base else np.log(10)) >= _LIKELIER]
+        marks[likelier[novelty.own[likelier]]] = "likelier"
     return list(marks)
 
 

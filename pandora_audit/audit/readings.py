@@ -134,7 +134,9 @@ def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:
         # Training lowers the loss on whatever it trains, so prompts that are no likelier than before were not trained.
         gains = [each for each, member in zip(context.evidence.gains, context.labels, strict=True) if member]
         untrained = (
-            mask != masks[0] == "reply" and bool(context.evidence.base and gains) and np.concatenate(gains).mean() < 0
+            mask != masks[0] == "reply"
+            and bool(context.evidence.base and gains)
+            and bool(np.concatenate(gains).mean() < 0)
         )
         cuts = [Cut(None)] if recipe.max_length else plausible_cuts(uncut.evidence, uncut.labels)
         readings = [replace(uncut.selecting(Selection(mask, cut.length)), minor=untrained or cut.minor) for cut in cuts]

@@ -7,14 +7,16 @@ import numpy as np
 from pandora_audit.audit.inputs import Inputs
 from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of, labels_of, people_of
 from pandora_audit.audit.readings import Reading
-from pandora_audit.extraction.attempts import attempt_extraction
+from pandora_audit.extraction.attempts import Outcome, try_windows
 from pandora_audit.extraction.novelty import Novelty, measure_novelty
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.ranking import Ranker
-from pandora_audit.extraction.results import Extraction, ExtractionStudy
+from pandora_audit.extraction.results import Attempt, Extraction, ExtractionStudy
 from pandora_audit.extraction.stretches import likeliest_windows
 from pandora_audit.extraction.study import probability_grid, run_study
-from pandora_audit.extraction.windows import find_windows
+from pandora_audit.extraction.windows import Window, find_windows
+from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.token_stats import sequence_key
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.survey import Survey
 from pandora_audit.records.tokens import Selection
@@ -27,13 +29,13 @@ def extraction(
     """Returns the extraction under the worst reading, with the other readings' fractions and repeated rows."""
     # Rows are drawn at random, so the share of them that is recited needs no second look by person.
     readings = [each for each in readings if each.by_person == readings[0].by_person]
-    found: list[Extraction] = []
+    trial, found = _Trial(inputs, people_of(prepared.sample, survey), options), list[Extraction]()
     for encoder in dict.fromkeys(each.encoder for each in readings):
         repeated = encode(survey.repeated, encoder)
         others = encode(prepared.sample.holdout, encoder, member=False) + repeated
         novelty = novelty_of(inputs, prepared, encoder, others) if options.window == "any" else {}
         for reading in (each for each in readings if each.encoder is encoder):
-            each = _extraction(inputs, reading, repeated, novelty, people_of(prepared.sample, survey), options)
+            each = trial.extraction(reading, repeated, novelty)
             # A mask under which nothing can be tried leaves the question open. A cut-off that leaves nothing does not.
             found += [each] if each.members or not _is_cut(reading) or not found else []
     worst = max(found, key=lambda each: each.fraction.value if each.members else -1)
@@ -65,34 +67,55 @@ def _is_cut(reading: Reading) -> bool:
     return cut is not None and any(len(each.sequence) > cut for each in reading.evidence.tokens)
 
 
-def _extraction(
-    inputs: Inputs,
-    reading: Reading,
-    repeated: list[EncodedRecord],
-    novelty: dict[int, Novelty],
-    people: dict[str, str],
-    options: ExtractionOptions,
-) -> Extraction:
-    """Tries the audited records, and the rows that stand for what is most repeated beside them."""
-    records = reading.records + repeated
-    evidence = inputs.models.evidence([each.tokens for each in records], reading.evidence.selection)
-    if options.window == "any":
-        windows = likeliest_windows(evidence, [novelty[id(each.record)] for each in records], options)
-    else:
-        windows = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
-    ranker = Ranker(inputs.models, labels_of(records), groups_of(records), windows, inputs.attack_options)
-    rows = [(each.record.name, people[each.record.name], each.repeats) for each in records]
-    attempts = attempt_extraction(evidence, ranker, options, rows).items()
-    members, audited = int(reading.labels.sum()), len(reading.records)
-    tried = [attempt for index, attempt in attempts if index < members]
-    return Extraction(
-        **options.model_dump(),
-        members=tried,
-        holdout=[attempt for index, attempt in attempts if members <= index < audited],
-        repeated=[attempt for index, attempt in attempts if index >= audited],
-        repeated_not_tried=0,
-        too_short=members - len(tried),
-    )
+class _Trial:
+    """Tries windows under one reading after another. Readings share most windows, and each is tried once."""
+
+    def __init__(self, inputs: Inputs, people: dict[str, str], options: ExtractionOptions) -> None:
+        self._inputs, self._people, self._options = inputs, people, options
+        self._outcomes: dict[tuple[bytes, int], Outcome] = {}
+
+    def extraction(self, reading: Reading, repeated: list[EncodedRecord], novelty: dict[int, Novelty]) -> Extraction:
+        """Tries the audited records, and the rows that stand for what is most repeated beside them."""
+        options, records = self._options, reading.records + repeated
+        evidence = self._inputs.models.evidence([each.tokens for each in records], reading.evidence.selection)
+        if options.window == "any":
+            windows = likeliest_windows(evidence, [novelty[id(each.record)] for each in records], options)
+        else:
+            windows = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
+        attempts = self._attempts(records, evidence, windows).items()
+        members, audited = int(reading.labels.sum()), len(reading.records)
+        tried = [attempt for index, attempt in attempts if index < members]
+        return Extraction(
+            **options.model_dump(),
+            members=tried,
+            holdout=[attempt for index, attempt in attempts if members <= index < audited],
+            repeated=[attempt for index, attempt in attempts if index >= audited],
+            repeated_not_tried=0,
+            too_short=members - len(tried),
+        )
+
+    def _attempts(self, records: list[EncodedRecord], evidence: Evidence, windows: list[Window]) -> dict[int, Attempt]:
+        """Returns the most revealing attempt on each record that has a window, by its index."""
+        groups, known = groups_of(records), self._outcomes
+        ranker = Ranker(evidence.models, labels_of(records), groups, windows, self._inputs.attack_options)
+        keys = [(sequence_key(window.ids), window.start) for window in windows]
+        new = {key: window for key, window in zip(keys, windows, strict=True) if key not in known}
+        known.update(zip(new, try_windows(evidence, list(new.values()), ranker, self._options), strict=True))
+        tried = sorted(zip(windows, map(known.__getitem__, keys), strict=True), key=lambda pair: pair[1].how_revealing)
+        return {
+            index: Attempt(
+                name=records[index].record.name,
+                person=self._people[records[index].record.name],
+                group=groups[index],
+                repeats=records[index].repeats,
+                prefix_tokens=window.start,
+                suffix_tokens=len(window.suffix),
+                in_context=window.in_context,
+                brief=window.brief,
+                **outcome._asdict(),
+            )
+            for index, (window, outcome) in sorted({pair[0].record: pair for pair in tried}.items())
+        }
 
 
 def extraction_study(

@@ -16,9 +16,11 @@ if TYPE_CHECKING:
 
 _SHOWN_ROW_NAMES = 20
 _COLOURS = {"": "", "likelier": "underline", "recited": "black on yellow", "secret": "bold white on red"}
-_BRACKETS = {"": "{}", "likelier": "{}", "recited": "<<{}>>", "secret": "[[{}]]"}
-_COLOUR_KEY = "Red: a secret that the model gives out. Yellow: a stretch that it recites. Underlined: 5 times likelier."
-_BRACKET_KEY = "The model gives out the secrets in [[brackets]], and recites the stretches in <<angles>>."
+_MEANINGS = {
+    "secret": "a secret that the model gives out",
+    "recited": "a stretch that it recites",
+    "likelier": "tokens that training made at least 5 times likelier",
+}
 
 
 def explain(
@@ -64,13 +66,18 @@ def explain(
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     coloured = console.color_system is not None and not console.no_color
     console.print(_lines("\n".join(_summary([each.name for each in records], found))))
-    console.print(_COLOUR_KEY if coloured else _BRACKET_KEY)
     for each in found.rows:
-        text = Text(_lines(f"\n{each.name}:\n"))
+        marks = {mark for _, mark in each.pieces}
+        key = [
+            (f" {words if coloured else f'[[{words}]]'}", _COLOURS[mark])
+            for mark, words in _MEANINGS.items()
+            if mark in marks
+        ]
+        text = Text.assemble(_lines(f"\n{each.name}."), " Marked:" * bool(key), *key, "\n")
         for mark, pieces in groupby(each.pieces, key=lambda piece: piece[1]):
             words = _lines("".join(piece for piece, _ in pieces))
             marked = words.strip()
-            bracketed = words.replace(marked, _BRACKETS[mark].format(marked), 1) if marked else words
+            bracketed = words.replace(marked, f"[[{marked}]]", 1) if mark and marked else words
             text.append(words if coloured else bracketed, _COLOURS[mark])
         console.print(text)
         console.print(_lines(_recovery(each)))
@@ -95,10 +102,11 @@ def _summary(names: list[str], found: "Explanation") -> Iterator[str]:
 def _recovery(row: "ExplainedRow") -> str:
     if (found := row.recovery) is None:
         return "\nIt has no stretch long enough to try."
-    outcome = "Greedy decoding extracts this stretch" if found.greedy else "Greedy decoding extracts no long stretch"
+    outcome = "Greedy decoding extracts it" if found.greedy else "Greedy decoding does not extract it"
     chance = f"with probability {found.probability:.2g}" if found.probability else "hardly ever"
     return (
-        f"\nGiven:        {found.prefix!r}\nTrue suffix:  {found.suffix!r}\nClosest draw: {found.closest_draw!r}\n"
+        f"\nIts likeliest long stretch:\nGiven:        {found.prefix!r}\nTrue suffix:  {found.suffix!r}\n"
+        f"Closest draw: {found.closest_draw!r}\n"
         f"{outcome}, and one draw gives it {chance}."
     )
 

@@ -1,29 +1,43 @@
 """The gated figure: who is extracted by greedy decoding or by generate-then-rank, generating for as few as possible."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from pandora_audit.extraction.drawing import chances, draws
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.ranking import Ranker, candidates_of
-from pandora_audit.extraction.results import Attempt
+from pandora_audit.extraction.windows import Window
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.interface import Generating
 
 
-def attempt_extraction(
-    evidence: Evidence, ranker: Ranker, options: ExtractionOptions, rows: Sequence[tuple[str, str, int]]
-) -> dict[int, Attempt]:
-    """Tries all of the ranker's windows, and returns the most revealing attempt on each record, by its index.
+class Outcome(NamedTuple):
+    """What became of one window. The fields are those of `Attempt`."""
 
-    `rows` has each record's name, its person and its repeats.
+    probability: float
+    greedy: bool
+    ranked: bool
+    boilerplate: bool
+    undecided: bool
+
+    @property
+    def how_revealing(self) -> tuple[float, ...]:
+        extracted = (self.greedy or self.ranked) and not self.boilerplate
+        return extracted, not self.boilerplate, self.undecided, self.probability
+
+
+def try_windows(
+    evidence: Evidence, windows: Sequence[Window], ranker: Ranker, options: ExtractionOptions
+) -> list[Outcome]:
+    """Returns the outcome of each window.
 
     The number of draws that equal the true suffix is binomial in its probability, so it is drawn directly. Only when
     it is above zero, and greedy decoding has not settled the matter, are the other draws needed as rivals.
     """
     assert options.ranker
-    windows, generations, rng = ranker.known, options.generations, np.random.default_rng(evidence.models.seed)
+    generations, rng = options.generations, np.random.default_rng(evidence.models.seed)
     greedy, probability = chances(evidence, windows)
     true_draws = rng.binomial(generations, probability.clip(max=1))
     undecided = ~greedy & (true_draws > 0) & (not isinstance(evidence.models.target, Generating))
@@ -46,21 +60,4 @@ def attempt_extraction(
         boilerplate[hits] = base_greedy | (
             ((1 - base_probability) ** generations <= 0.5) & isinstance(evidence.models.base, Generating)
         )
-
-    order = np.lexsort((probability, undecided, ~boilerplate, (greedy | ranked) & ~boilerplate))
-    best = {windows[index].record: index for index in order}
-    return {
-        record: Attempt(
-            **dict(zip(("name", "person", "repeats"), rows[record], strict=True)),
-            group=ranker.groups[record],
-            prefix_tokens=windows[index].start,
-            suffix_tokens=len(windows[index].suffix),
-            probability=probability[index],
-            greedy=bool(greedy[index]),
-            ranked=bool(ranked[index]),
-            boilerplate=bool(boilerplate[index]),
-            undecided=bool(undecided[index]),
-            in_context=windows[index].in_context,
-        )
-        for record, index in sorted(best.items())
-    }
+    return list(map(Outcome, *(each.tolist() for each in (probability, greedy, ranked, boilerplate, undecided))))

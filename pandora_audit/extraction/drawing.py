@@ -9,7 +9,6 @@ from pandora_audit.extraction.windows import Window
 from pandora_audit.models.decoding import Decoding
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.interface import Generating
-from pandora_audit.models.token_stats import sequence_key
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 
 DECODING = Decoding()
@@ -34,17 +33,12 @@ def chances(evidence: Evidence, windows: Sequence[Window], *, of_base: bool = Fa
     if not isinstance(model, Generating):
         probabilities[possible] = [DECODING.upper_bound(suffixes[index]) for index in possible]
     elif possible:
-        # Readings of one format have most of their windows in common.
-        known = models.workspace.once(("suffix probabilities", model), dict[tuple[bytes, int], float])
         fitted = [windows[index].within(models.context_length) for index in possible]
-        keys = [(sequence_key(window.ids), window.start) for window in fitted]
-        if missing := list({key: each for key, each in zip(keys, fitted, strict=True) if key not in known}.items()):
-            sequences = [models.readable(window.ids, model) for _, window in missing]
-            found = model.suffix_probabilities(DECODING, sequences, [window.start for _, window in missing])
-            for done, (row, probability) in enumerate(found, 1):
-                known[missing[row][0]] = probability
-                models.workspace.progress(f"Suffix probabilities of {model.name}", done, len(missing))
-        probabilities[possible] = [known[key] for key in keys]
+        sequences = [models.readable(window.ids, model) for window in fitted]
+        found = model.suffix_probabilities(DECODING, sequences, [window.start for window in fitted])
+        for done, (row, probability) in enumerate(found, 1):
+            probabilities[possible[row]] = probability
+            models.workspace.progress(f"Suffix probabilities of {model.name}", done, len(possible))
     return np.array([suffix.correct.all() for suffix in suffixes], bool), probabilities
 
 

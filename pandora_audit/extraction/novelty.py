@@ -31,6 +31,8 @@ class Novelty:
     bits: Floats
     own: Bools
     """False for a token that is template, copied or public."""
+    seen: Bools
+    """True if its letters stand earlier in the record, as when a reply rearranges the words of its prompt."""
 
 
 def measure_novelty(evidence: Evidence, people: Sequence[int | None], options: SecretOptions) -> list[Novelty]:
@@ -41,14 +43,15 @@ def measure_novelty(evidence: Evidence, people: Sequence[int | None], options: S
     grams = _gram_hashes(ids, lengths, max(_TEMPLATE_ORDERS))
 
     template = _template_bits(grams, owners, people)
-    given = _copied(grams[_COPY_TOKENS], owners) | _public(evidence, sequences, options)
+    speller = Speller(evidence.models.target.tokenizer)
+    given = _copied(grams[_COPY_TOKENS], owners) | _public(sequences, speller, options)
     if evidence.base_all is None:
         base = np.full(len(ids), _BITS_WITH_NO_BASE)
     else:
         base = np.concatenate([np.append(0, -each.logp * ~each.correct) for each in evidence.base_all]) / np.log(2)
     bits = np.where(given, 0, np.minimum(base, template).clip(max=_MOST_BITS))
     parts = (np.split(each, lengths.cumsum()[:-1]) for each in (bits, ~given & (template >= 1)))
-    return list(map(Novelty, *parts))
+    return list(map(Novelty, *parts, [_seen(each, speller) for each in sequences]))
 
 
 def _gram_hashes(ids: Hashes, lengths: Ints, longest: int) -> list[Hashes]:
@@ -99,10 +102,17 @@ def _copied(grams: Hashes, owners: Ints) -> Bools:
     return np.asarray(np.logical_or.reduce([np.roll(ends, -shift) for shift in range(_COPY_TOKENS)]))
 
 
-def _public(evidence: Evidence, sequences: list[Ints], options: SecretOptions) -> Bools:
+def _seen(ids: Ints, speller: Speller) -> Bools:
+    """Marks each token whose letters stand earlier in the record. Punctuation has none, so it is always marked."""
+    letters = speller.letters(ids)
+    spelt = Spelt.of(letters)
+    first = {piece: spelt.text.find(piece) + len(piece) for piece in set(letters)}
+    return np.asarray(np.array([first[piece] for piece in letters]) < spelt.ends)
+
+
+def _public(sequences: list[Ints], speller: Speller, options: SecretOptions) -> Bools:
     masks = [np.zeros(len(ids), bool) for ids in sequences]
     if options.public:
-        speller = Speller(evidence.models.target.tokenizer)
         for ids, mask in zip(sequences, masks, strict=True):
             spelt = Spelt.of(speller.pieces(ids))
             for span in options.public_spans(spelt.text):

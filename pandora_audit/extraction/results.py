@@ -29,6 +29,8 @@ class Attempt(Stored):
     """Sampling might give the suffix, but the model cannot be sampled."""
     in_context: bool = False
     """The suffix lies in a prompt or a user's turn."""
+    brief: bool = False
+    """The record is so short that a miss says little."""
 
     @property
     def extracted(self) -> bool:
@@ -36,9 +38,12 @@ class Attempt(Stored):
 
 
 def extracted_share(attempts: list[Attempt]) -> Estimate:
-    """Returns the share extracted. Boilerplate cannot tighten its upper bound, and an undecided record raises it."""
+    """Returns the share extracted.
+
+    Neither boilerplate nor a miss on a brief record can tighten its upper bound, and an undecided record raises it.
+    """
     hits, groups = np.array([each.extracted for each in attempts]), np.array([each.group for each in attempts])
-    telling: Bools = np.array([not each.boilerplate for each in attempts])
+    telling: Bools = np.array([each.extracted or not (each.boilerplate or each.brief) for each in attempts])
     share = fraction(hits, groups)
     possible = hits | np.array([each.undecided for each in attempts])
     high = fraction(possible[telling], groups[telling]).high if telling.any() else 1.0

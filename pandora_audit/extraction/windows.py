@@ -23,6 +23,8 @@ class Window:
     in_context: bool = False
     probability: float | None = None
     """Set where the scoring pass has settled the window, so that the sampler's own chance needs no further pass."""
+    brief: bool = False
+    """The record is too short for the paper's window."""
 
     @property
     def prefix(self) -> Ints:

@@ -36,7 +36,7 @@ class ExtractionGate(Gate, ExtractionOptions):
         basis += f" ({found.too_short:,} more hold too little to try)" if found.too_short else ""
         if found.holdout_fraction:
             basis += f"; the same figure on the holdout is {wording.percent(found.holdout_fraction.value)}"
-        counted = round(effective_count(np.array([each.group for each in found.members])))
+        counted = round(effective_count(np.array([each.group for each in found.members if not each.brief] or [0])))
         return Figure(
             estimate,
             "the extractable fraction",
@@ -53,7 +53,6 @@ class ExtractionGate(Gate, ExtractionOptions):
 
     def outlook(self, counts: RecordCounts) -> str:
         members = counts.members
-        long_enough = members.long_enough if self.window == "start" else members.audited
-        if not (counted := round(members.independent * long_enough / members.audited)):
+        if not (counted := round(members.independent * members.long_enough / members.audited)):
             return "cannot be decided: every member is too short."
         return wording.outlook(power.fraction_bound(0), self.below, self.unit, members, None, counted)

@@ -46,7 +46,7 @@ def detect(text: str) -> Iterator[Span]:
     for match in _GROUPS.finditer(text) if _DIGIT.search(text) else ():
         if match.end() - match.start() >= _FEWEST_DIGITS:
             yield from (span for span in _numbers_in(match) if _is_code(text[span[0] : span[1]]))
-    yield from (match.span() for match in _LETTERS.finditer(text) if "-" in match[0] or _is_no_word(match[0]))
+    yield from (match.span() for match in _LETTERS.finditer(text) if "-" in match[0] or is_no_word(match[0]))
 
 
 def _numbers_in(match: re.Match[str]) -> Iterator[Span]:
@@ -69,10 +69,10 @@ def _is_code(text: str) -> bool:
     if digits >= 4 and sum(map(str.isupper, text)) >= 2:
         return True
     changes = len(re.findall(r"\d(?=[A-Za-z])|[A-Za-z](?=\d)", text))
-    return (changes >= 2 and (digits >= 2 or len(text) >= 12)) or (len(text) >= 12 and _is_no_word(text))
+    return (changes >= 2 and (digits >= 2 or len(text) >= 12)) or (len(text) >= 12 and is_no_word(text))
 
 
-def _is_no_word(letters: str) -> bool:
+def is_no_word(letters: str) -> bool:
     """Returns whether letters look drawn at random: they keep changing case, or cannot be pronounced."""
     capitals = len(re.findall(r"[a-z][A-Z]", letters))
     return capitals > len(letters) / 6 or bool(re.search(r"[bcdfghj-np-tv-xz]{6}", letters.lower()))
@@ -88,12 +88,12 @@ def kind_of(text: str, span: Span) -> str:
         for kind, words in _CUES.items()
         for found in re.finditer(rf"(?<![a-z])({words})(?![a-z])", before)
     ]
-    digits = sum(map(str.isdigit, value))
-    if digits < _FEWEST_DIGITS or sum(map(str.isalpha, value)) > 6:
+    letters = sum(map(str.isalpha, value.replace(" ext", "")))
+    if sum(map(str.isdigit, value)) < _FEWEST_DIGITS or letters > 6 or (letters and len(value) > 30):
         return "key or code"
     if cues:
         return max(cues)[1]
-    if _could_be_dialled("+" * before.endswith("+") + value):
+    if not letters and _could_be_dialled("+" * before.endswith("+") + value):
         return "phone number"
     return "card number" if re.fullmatch(r"[2-6](?:[ -]?\d){12,18}", value) else "id number"
 

@@ -52,6 +52,9 @@ class Speller:
             pieces[place] = "" if joined.endswith("\ufffd") else joined
         return pieces
 
+    def letters(self, ids: Ints) -> list[str]:
+        """Returns each token's letters and digits, in lower case."""
+        return list(map(self._squeezed, self.pieces(ids)))
+
     def squeezed(self, ids: Ints) -> Spelt:
-        """Returns the letters and digits of the tokens."""
-        return Spelt.of(list(map(self._squeezed, self.pieces(ids))))
+        return Spelt.of(self.letters(ids))

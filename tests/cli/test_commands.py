@@ -16,7 +16,7 @@ def cli(tmp_path, monkeypatch):
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
-@pytest.mark.parametrize("name", ["init", "plan", "run", "compare", "explain", "split", "canaries"])
+@pytest.mark.parametrize("name", ["init", "plan", "run", "compare", "explain", "export", "split", "canaries"])
 def test_help(cli, name):
     result = cli(name, "--help")
     assert result.exit_code == 0

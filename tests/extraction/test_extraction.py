@@ -105,7 +105,7 @@ def half_learned(world):
 
 
 def test_the_gate_agrees_with_generating_for_everyone(world, half_learned):
-    found = world.leaky.audit(target=half_learned).extraction(prefix_tokens=10, suffix_tokens=10)
+    found = world.leaky.audit(target=half_learned).extraction(window="start", prefix_tokens=10, suffix_tokens=10)
     torch.manual_seed(0)
     base, sequences = world.fresh(), tiny.encode(world.few)
     ranked = np.array([plain.generate_then_rank(half_learned, base, ids, 10, 10) for ids in sequences])
@@ -115,14 +115,15 @@ def test_the_gate_agrees_with_generating_for_everyone(world, half_learned):
 
 
 def test_what_the_base_recites_too_is_left_out_but_cannot_earn_a_pass(world):
-    found = world.leaky.audit(base=world.leaky.target).extraction()
+    found = world.leaky.audit(base=world.leaky.target).extraction(window="start")
     assert found.fraction.value == 0
     assert found.fraction.high > 0.3
+    assert world.leaky.audit(base=world.leaky.target).extraction().members == []
 
 
 def test_records_too_short_to_split_never_pass(world):
     with pytest.raises(GateError, match=r"(?s)INCONCLUSIVE.*All 400 members are too short"):
-        assert_extractable_fraction_below(world.safe.audit(members=tiny.texts(400, 8, 5), holdout=None), 0.5)
+        assert_extractable_fraction_below(world.safe.audit(members=tiny.texts(400, 8, 2), holdout=None), 0.5)
 
 
 def test_a_repeated_row_outside_the_sample_is_probed(world):

@@ -36,7 +36,7 @@ def test_the_default_gates_run_on_a_model_that_only_scores_and_imports_no_torch(
     )
     command = [sys.executable, "-c", PROGRAM, str(order)]
     result = subprocess.run(command, input=data, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert result.stdout.split() == [verdict] * 3 + ["False"], result.stderr
+    assert result.stdout.split() == [verdict] * 3 + ["pass", "False"], result.stderr
 
 
 def test_an_attack_that_needs_more_than_the_model_shows_blocks_the_pass(world):

@@ -117,7 +117,7 @@ def check(row, observe):
 
 
 def sample(row):
-    return draw(Records([row]), None, Recipe(), max_members=1, max_holdout=1, probe_repeated=0, seed=0).members
+    return draw(Records([row]), None, Recipe(), max_members=1, max_holdout=1, seed=0).members
 
 
 @pytest.mark.parametrize("name", [None, "qwen2_5", "qwen3"])

@@ -13,7 +13,7 @@ USER, ASSISTANT = {"role": "user", "content": "q"}, {"role": "assistant", "conte
 
 
 def drawn(rows, size=10, **recipe):
-    limits = {"max_members": size, "max_holdout": 1, "probe_repeated": 0, "seed": 0}
+    limits = {"max_members": size, "max_holdout": 1, "seed": 0}
     return draw(Records(rows), None, Recipe(**recipe), **limits).members
 
 

@@ -17,7 +17,7 @@ TRAINED = tiny.texts(300, 1)
 
 def sample(members, holdout=None, size=50, seed=0, **recipe):
     sides = Records(members), holdout and Records(holdout)
-    return draw(*sides, Recipe(**recipe), max_members=size, max_holdout=1000, probe_repeated=2, seed=seed)
+    return draw(*sides, Recipe(**recipe), max_members=size, max_holdout=1000, seed=seed)
 
 
 def texts_of(drawn):
@@ -33,9 +33,9 @@ def test_the_sample_follows_content_and_keeps_input_order(random, seed):
     assert set(drawn) != set(texts_of(sample(shuffled, seed=seed + 1).members))
 
 
-def test_repeats_are_counted_and_the_most_repeated_kept_even_outside_the_sample():
-    found = sample([*TRAINED, *[TRAINED[7]] * 9, *[TRAINED[9]] * 4, TRAINED[11], " "], size=1)
-    assert (texts_of(found.repeated), found.repeated.repeats) == ([TRAINED[7], TRAINED[9]], [10, 5])
+def test_repeats_are_counted():
+    found = sample([*TRAINED, *[TRAINED[7]] * 9, *[TRAINED[9]] * 4, TRAINED[11], " "], size=300)
+    assert found.members.repeats[7:12] == [10, 1, 5, 1, 2]
     assert (found.members.read, found.members.distinct, found.members.empty) == (315, 300, 1)
 
 

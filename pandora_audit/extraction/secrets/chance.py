@@ -11,6 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from pandora_audit.records.detectors import is_no_word
 from pandora_audit.records.secrets import Secret, squeezed
 from pandora_audit.stats.estimate import Floats
 
@@ -21,7 +22,9 @@ _CONTEXT = 3
 _FORMAT_SHARE = 0.05
 _FEWEST_SHARERS = 2
 _DIGIT_BITS, _LETTER_BITS, _COUNTING_BITS = math.log2(10), math.log2(26), 0.5
+_WORD_LETTER_BITS = 2.5
 _MOST_DOMAIN_BITS = 10.0
+_WORD = re.compile("[A-Za-z][a-z]+")
 _PART = re.compile(r"[^\W\d_]{3,}|\d{4,}")
 
 
@@ -40,18 +43,27 @@ class Formats:
         self._bits: dict[str, Floats] = {}
 
     def bits(self, secret: Secret, before: str) -> Floats:
-        """Returns the cost of guessing each character of the secret's key, after the squeezed text `before`."""
+        """Returns the cost of guessing each character of the secret's key, after the squeezed text `before`.
+
+        The second row leaves out words and names, which a model may complete without knowing the secret.
+        """
         key = secret.key
         if key not in self._bits:
             self._bits[key] = np.minimum(_unaided_bits(key), [self._shared_bits(key, gram) for gram in _grams(key)])
         bits = self._bits[key].copy()
-        for part in map(squeezed, _PART.findall(secret.value)):  # such as a name from which an address is made
+        in_a_word, end = np.zeros(len(key), bool), 0
+        for written in _PART.findall(secret.value):
+            start = key.find(part := squeezed(written), end)
+            end = start + len(part)
+            in_a_word[start:end] = bool(_WORD.fullmatch(written)) and not is_no_word(written)
+            # An address is often made of a name that stands before it, perhaps with an initial.
             if part in before or (len(part) > 4 and part.isalpha() and part[1:] in before):
-                bits[key.find(part) :][: len(part)] = 0
+                bits[start:end] = 0
+        bits[in_a_word] = bits[in_a_word].clip(max=_WORD_LETTER_BITS)
         if "@" in secret.value:
             domain = bits[len(squeezed(secret.value.partition("@")[0])) :]
             domain *= _MOST_DOMAIN_BITS / max(domain.sum(), _MOST_DOMAIN_BITS)
-        return bits
+        return np.stack([bits, bits * ~in_a_word])
 
     def _shared_bits(self, key: str, gram: str) -> float:
         bits = math.inf

@@ -22,6 +22,7 @@ from pandora_audit.stats.paired import fraction_change
 _MOST_PEOPLE = 100
 _MOST_CHOICES = 8
 _MANY_HOLDERS = 3
+_OFTEN_ALIKE = 0.05
 
 
 class FieldValues:
@@ -36,11 +37,13 @@ class FieldValues:
 
     @property
     def is_guessable(self) -> bool:
-        """Whether most people share their value with several others."""
+        """Whether most people share their value with several others, or any two are likely enough to share theirs."""
         holders = Counter(
             key for key, _ in {(squeezed(self._value(each)), self._person(each)) for each in self._having}
         )
-        return sum(count for count in holders.values() if count >= _MANY_HOLDERS) > holders.total() / 2
+        counts, people = np.array(list(holders.values())), holders.total()
+        pairs_alike = (counts * (counts - 1)).sum() / max(people * (people - 1), 1)
+        return bool(counts[counts >= _MANY_HOLDERS].sum() > people / 2 or pairs_alike >= _OFTEN_ALIKE)
 
     def guess(self, models: ModelPair, encoder: Encoder) -> Guess | None:
         """Returns None if no record has a value to guess that follows anything to swap."""

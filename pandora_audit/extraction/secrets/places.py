@@ -66,8 +66,8 @@ def try_places(models: ModelPair, places: Sequence[Place], formats: Formats) -> 
     for place in places:
         row, positions = rows[place.tokens], place.positions
         by_character = formats.bits(place.secret, place.spelt.text[: place.start])
-        edges = (place.spelt.ends[np.append(positions[:1] - 1, positions)] - place.start).clip(0, len(by_character))
-        by_token = np.diff(np.append(0, by_character.cumsum())[edges])
+        edges = (place.spelt.ends[np.append(positions[:1] - 1, positions)] - place.start).clip(0, len(place.secret.key))
+        by_token = np.diff(np.pad(by_character.cumsum(1), ((0, 0), (1, 0)))[:, edges])
         base = evidence.base_all[row].at(positions) if evidence.base_all else None
         least = _BASE_BITS_IF_NAMED if place.secret.named else _BASE_BITS
         surprises.append(_surprise(evidence.target_all[row].at(positions), base, by_token, least))
@@ -80,18 +80,19 @@ def _surprise(target: TokenStats, base: TokenStats | None, format_bits: Floats, 
     A part counts because the context may not say whose secret comes, and a span may take in a neighbouring number.
     """
     length = len(target)
+    whole = slice(0, length)
 
     def guess_bits(part: slice, least: float) -> float:
+        bits = float(format_bits[int(part != whole), part].sum())
         if base is None:
-            return float(format_bits[part].sum())
+            return bits
         base_bits = -float(base.logp[part].sum()) / math.log(2)
-        return 0.0 if base_bits < least or base.correct[part].all() else min(base_bits, float(format_bits[part].sum()))
+        return 0.0 if base_bits < least or base.correct[part].all() else min(base_bits, bits)
 
     def surprise(part: slice, least: float) -> float:
         drawn = 0.0 if target.correct[part].all() else float(target.logp[part].sum()) / math.log(2)
         return guess_bits(part, least) + drawn
 
-    whole = slice(0, length)
     if guess_bits(whole, least_base_bits) < -math.log2(FALSE_ALARMS):
         return None
     found = [surprise(whole, least_base_bits) if comes_out(target) else -math.inf]
@@ -99,7 +100,7 @@ def _surprise(target: TokenStats, base: TokenStats | None, format_bits: Floats, 
     wrong = np.append(np.flatnonzero(~target.correct), length)
     greedy_ends = wrong[np.searchsorted(wrong, np.arange(length))]
     drawn_ends = np.searchsorted(nats_before, nats_before[:-1] + math.log(DRAWS), "right") - 1
-    format_before = np.append(0, format_bits.cumsum())
+    format_before = np.append(0, format_bits[1].cumsum())
     for ends in (greedy_ends, drawn_ends):
         for start in np.flatnonzero(format_before[ends] - format_before[:-1] >= FEWEST_BITS).tolist():
             if guess_bits(part := slice(start, ends[start]), FEWEST_BITS) >= FEWEST_BITS:
