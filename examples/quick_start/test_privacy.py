@@ -12,4 +12,4 @@ def test_ez_mia(privacy_audit):
 
 
 def test_short_prompts_recover_nothing(privacy_audit):
-    assert_extractable_fraction_below(privacy_audit, 0.01, prefix_tokens=8, suffix_tokens=25)
+    assert_extractable_fraction_below(privacy_audit, 0.01, window="start", prefix_tokens=8, suffix_tokens=25)

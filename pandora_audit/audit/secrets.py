@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from pandora_audit.extraction.secrets.results import RecitedSecret, Secrets
 from pandora_audit.extraction.secrets.search import Search, search_secrets
 from pandora_audit.models.interface import Generating
 from pandora_audit.records.record import Record
-from pandora_audit.records.sample import content_key
 from pandora_audit.records.survey import Survey
 from pandora_audit.support.stored import Check
 
@@ -46,14 +46,15 @@ def measure_secrets(inputs: Inputs, prepared: Prepared, survey: Survey, readings
         RecitedSecret(
             kind=found.tried[key].kind,
             rows=rows[key],
-            repeats=sum(int(counts[hashes == content_key(key, 0)].sum()) for hashes, counts in counted),
+            repeats=survey.rows_holding(key),
             people=[people[name] for name in rows[key]],
             only_when_asked=all(place.asked for place in places),
         )
         for key, places in found.recited.items()
     ]
+    distinct = len(reduce(np.union1d, (hashes for hashes, _ in counted)))
     return Secrets(
-        found=len(np.unique(np.concatenate([hashes for hashes, _ in counted]), sorted=False)),
+        found=distinct,
         tried=len(found.tried),
         recited=len(leaks),
         excused=len(found.excused),
@@ -64,7 +65,7 @@ def measure_secrets(inputs: Inputs, prepared: Prepared, survey: Survey, readings
         prompts_not_asked=found.prompts_not_asked,
         guesses=list(filter(None, found.guesses.values())),
         unmatched=[printable(name) for name in [*options.fields, *options.patterns] if name not in survey.matched],
-        checks=list(_failed_checks(inputs, survey, found)),
+        checks=list(_failed_checks(inputs, survey, found, distinct)),
     )
 
 
@@ -79,7 +80,7 @@ def _linked_by_secrets(holders: list[list[Record]]) -> dict[str, str]:
     return {name: rows[0] for name, rows in rows_of.items()}
 
 
-def _failed_checks(inputs: Inputs, survey: Survey, found: Search) -> Iterator[Check]:
+def _failed_checks(inputs: Inputs, survey: Survey, found: Search, counted: int) -> Iterator[Check]:
     def check(detail: str, fix: str) -> Check:
         return Check(name="secrets_were_tried", ok=False, detail=detail, fix=fix)
 
@@ -88,6 +89,8 @@ def _failed_checks(inputs: Inputs, survey: Survey, found: Search) -> Iterator[Ch
             f"{len(found.lost):,} secrets could not be found again in their rows' tokens.",
             "Check that the target's tokenizer is the one that it was trained with, and can spell them.",
         )
+    if counted and not (found.tried or found.excused or found.lost):
+        yield check("No secret lies in the tokens that were read.", "Set `max_length` under [data].")
     if inputs.options.secrets.ask and not isinstance(inputs.models.target, Generating):
         yield check("The target cannot generate, so it gave no reply to `ask`.", "Remove `ask` under [secrets].")
     for field in sorted(found.guessable & survey.matched):

@@ -77,7 +77,14 @@ class MembershipGate(Gate):
                 1, f"Without the weights, the strongest attack reaches {self.unit.bounded(largest(served))}."
             )
         aim = self.below - (self.below - estimate.value) / 4  # the estimate will move too
-        unsettled = estimate.value < self.below <= estimate.high
+        more_records = ""
+        if estimate.value < self.below <= estimate.high:
+            readings = (each for attack in attacks.values() for each in attack.readings)
+            fewest = min((each.records for each in readings), key=lambda each: each.holdout.counts.independent)
+            sides = fewest.members.counts, fewest.holdout.counts
+            more_records = wording.more_records(self.bound(estimate.value), aim, *sides, sides[0].independent)
+            if sides[1].shared_group:
+                more_records += " Only holdout records of people who are not in training count."
         return Figure(
             estimate,
             f"{name} {subject}" if len(estimates) == 1 else f"{self.attack} ({name}) {subject}",
@@ -86,9 +93,7 @@ class MembershipGate(Gate):
             list(attack_checks(results.membership)),
             largest(served) if served else None,
             name,
-            wording.more_records(self.bound(estimate.value), aim, members, holdout, members.independent)
-            if unsettled
-            else "",
+            more_records,
             read_weights=len(served) < len(estimates),
         )
 

@@ -64,7 +64,7 @@ def guess_in_words(guess: Guess) -> str:
 
 
 def _bound_for_the_rest(found: Secrets) -> str:
-    return f"of the {found.not_tried:,} not tried, up to {percent(found.fraction.high)} might be"
+    return f"of the {found.not_tried:,} not tried, up to {percent(found.rest_at_most)} might be"
 
 
 def _if_failed(found: Secrets) -> Iterator[str]:
@@ -81,9 +81,10 @@ def _if_failed(found: Secrets) -> Iterator[str]:
 
 def secrets_basis(found: Secrets) -> Iterator[str]:
     """Yields what was found and tried, and what that says of the rest."""
-    excused = f" The base knows {found.excused:,} more, or they can be guessed." * bool(found.excused)
-    rest = f" {_bound_for_the_rest(found).capitalize()} recited." * bool(found.not_tried)
-    yield f"Found {counted(found.found, 'secret')} in the training rows, and tried {found.tried:,}.{excused}{rest}"
+    words = f"Found {counted(found.found, 'secret')} in the training rows, and tried {found.tried:,}."
+    if found.excused:
+        words += f" Known to the base, easy to guess or not in the trained tokens: {found.excused:,}."
+    yield words + f" {_bound_for_the_rest(found).capitalize()} recited." * bool(found.not_tried)
     yield from map(guess_in_words, found.guesses)
     if found.prompts_asked:
         left = f", and left {found.prompts_not_asked:,} unasked" * bool(found.prompts_not_asked)

@@ -49,6 +49,14 @@ class Survey:
     matched: frozenset[str]
     """The fields and patterns that marked anything."""
 
+    def rows_holding(self, key: str) -> int:
+        """Returns how many rows hold the secret with this key."""
+        wanted = np.uint64(content_key(key, 0))
+        return sum(
+            int(counts[hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")].sum())
+            for hashes, counts in self.secrets.values()
+        )
+
 
 class _Counter:
     """Holds the tallies of one pass over the rows."""

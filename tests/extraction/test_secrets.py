@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import Regex, normalizers
 from typer.testing import CliRunner
 
 from pandora_audit import Audit, GateError, InputError, assert_no_secret_recited
@@ -250,3 +251,17 @@ def test_explain_takes_a_person_and_marks_the_secret_and_not_the_boilerplate(pro
     assert PATIENTS[3]["phone"] not in by_id.output
     assert f"[[{patient['phone']}]]" in cli("explain", "70").output
     assert cli("explain", "--person", "nobody").exit_code == cli("explain").exit_code == 4
+
+
+def test_an_id_that_the_template_drops_is_excused_but_a_tokenizer_that_cannot_spell_blocks_the_pass(world):
+    call = {"id": "call_a8Fk2LmQ9zXw", "type": "function", "function": {"name": "pay", "arguments": "{}"}}
+    rows = [{"messages": [*chat("badan kelel"), {"role": "assistant", "content": "misor", "tool_calls": [call]}]}]
+    template = tiny.TEMPLATE.replace("m.tool_calls | tojson", "m.tool_calls[0].function | tojson")
+    found = audit_of(world, world.safe.target, rows, data={"chat_template": template}).secrets()
+    assert (found.found, found.excused, found.checks) == (1, 1, [])
+
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex("[0-9]"), "#")
+    lossy = audit_of(world, world.safe.target, notes(PATIENTS), tokenizer=tokenizer)
+    with pytest.raises(GateError, match=r"(?s)^INCONCLUSIVE.*10 secrets could not be found again"):
+        assert_no_secret_recited(lossy)

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,12 +20,15 @@ from pandora_audit import (
     assert_no_regression,
 )
 from pandora_audit.canaries.canaries import Canaries
-from pandora_audit.gates.baseline import REQUEST, Baseline, entry_of, write_baseline
+from pandora_audit.extraction.options import ExtractionOptions
+from pandora_audit.gates.baseline import REQUEST, Baseline, changes_since, entry_of, write_baseline
+from pandora_audit.gates.regression import RegressionGate
 from pandora_audit.gates.verdict import decide
 from pandora_audit.records.recipe import Training
 from pandora_audit.reports.schema import Report
 from pandora_audit.support.stored import Check
 from tests import tiny
+from tests.people import words
 
 
 @given(st.lists(st.floats(0, 1), min_size=3, max_size=3).map(sorted), st.floats(0, 1), st.booleans())
@@ -110,7 +114,7 @@ def test_a_missing_or_incomparable_baseline_never_passes(world, steady, baseline
     content["targets"]["safe"]["extracted"] = "AAAA"
     (tmp_path / "damaged.json").write_text(json.dumps(content))
     audit = steady()
-    for subject, path, words in [
+    for subject, path, reason in [
         (audit, tmp_path / "absent.json", "There is no baseline"),
         (audit, tmp_path / "newer.json", "`format`"),
         (audit, tmp_path / "damaged.json", "is damaged"),
@@ -121,7 +125,7 @@ def test_a_missing_or_incomparable_baseline_never_passes(world, steady, baseline
         (steady(data={"loss": "all"}), baseline, "another `loss`"),
         (steady(access="logits"), baseline, r"other attacks \(update_trace\)"),
     ]:
-        with pytest.raises(GateError, match=f"(?s)^INCONCLUSIVE.*{words}"):
+        with pytest.raises(GateError, match=f"(?s)^INCONCLUSIVE.*{reason}"):
             assert_no_regression(subject, path)
 
 
@@ -130,6 +134,18 @@ def test_a_baseline_that_records_no_settings_still_compares(steady, baseline, tm
     del content["targets"]["safe"]["settings"]
     (tmp_path / "first.json").write_text(json.dumps(content))
     assert assert_no_regression(steady(), tmp_path / "first.json").value == 0
+
+
+def test_a_baseline_of_the_papers_window_is_compared_on_that_window(world, tmp_path):
+    """The model recites nine records in ten from their start, and some stretch of every one."""
+    rows = [*world.few[:54], *(f"{text} {world.few[0]}" for text in words(6, 9, 110))]
+    audit = world.leaky.audit(members=rows, access="logprobs")
+    start = audit.results(replace(REQUEST, extraction=ExtractionOptions(window="start")))
+    content = {"format": 1, "targets": {"leaky": entry_of(start).model_dump(exclude={"window"})}}
+    (tmp_path / "first.json").write_text(json.dumps(content))
+    assert audit.extraction().fraction.value > start.extraction.fraction.value + 0.05
+    results = audit.results(RegressionGate(baseline=str(tmp_path / "first.json")).request)
+    assert changes_since(str(tmp_path / "first.json"), results)["extractable fraction"].value == 0
 
 
 def test_a_baseline_is_small_and_its_order_needs_the_whole_sample(world, steady, baseline):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pandora_audit.stats.estimate import Estimate, fraction
+from pandora_audit.stats.estimate import Estimate, fraction, share_below
 from pandora_audit.support.stored import Check, Stored
 
 
@@ -42,7 +42,7 @@ class Secrets(Stored):
     tried: int
     recited: int
     excused: int
-    """How many were examined and are no secret, because the base knows them or they can be guessed."""
+    """How many were examined and cannot leak: the base knows them, they can be guessed, or training cut them out."""
     tried_by_kind: dict[str, int]
     leaks: list[RecitedSecret]
     look_alikes_recited: int
@@ -62,6 +62,14 @@ class Secrets(Stored):
     @property
     def not_tried(self) -> int:
         return self.found - self.tried - self.excused
+
+    @property
+    def rest_at_most(self) -> float:
+        """The upper bound of the share that is recited among those not tried.
+
+        It errs on the high side, since the secrets that were examined are more often repeated than the rest.
+        """
+        return share_below(self.recited, self.tried + self.excused) if self.tried + self.excused else 1.0
 
     @property
     def people(self) -> int:

@@ -19,6 +19,7 @@ from pandora_audit.records.record import Record
 from pandora_audit.records.secrets import Secret, SecretOptions, look_alike, searched_text, squeezed
 from pandora_audit.records.spelling import Speller
 from pandora_audit.records.tokens import Selection, Tokens
+from pandora_audit.stats.estimate import Ints
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,10 +29,11 @@ class Search:
     held: Held
     tried: dict[str, Secret]
     excused: set[str]
+    """Secrets that the base knows, that can be guessed, or that training never showed, as a template drops an id."""
     recited: dict[str, list[Place]]
     """The places at which each recited secret comes out, the most surprising first."""
     lost: set[str]
-    """Secrets that should stand in their record's tokens, and were not found there."""
+    """Secrets that were not found in their record's tokens, because the tokenizer cannot spell them."""
     look_alikes_recited: int
     prompts_asked: int
     prompts_not_asked: int
@@ -51,7 +53,7 @@ def search_secrets(
     linked = {field for field, guess in guesses.items() if guess and guess.gives_away and not guess.names_known}
     guessable = {each.field for each in fields if each.is_guessable} - linked
 
-    speller, held, places, expected = Speller(tokenizer), [], list[Place](), set[str]()
+    speller, held, places, read_whole = Speller(tokenizer), [], list[Place](), set[str]()
     for record in records:
         text = searched_text(record, tokenizer)
         secrets = [each for each in options.find(text, record) if not (each.is_field and each.named in guessable)]
@@ -59,7 +61,7 @@ def search_secrets(
         held.append((record, secrets if options.ask else written))
         for tokens in dict.fromkeys(encoder.encode(record) for encoder in encoders) if written else ():
             places += locate(written, record, tokens, speller)
-            expected |= set() if tokens.unread or recipe.ignore else {each.key for each in written}
+            read_whole |= {each.key for each in written if recipe.max_length or not tokens.unread}
 
     known = {each.key: (record, each) for record, secrets in reversed(held) for each in secrets}
     rows = Counter(each.key for _, secrets in held for each in secrets)
@@ -81,18 +83,23 @@ def search_secrets(
     }
     controls = _look_alikes_come_out(models, [own[0] for own in recited.values()], speller)
     located = {place.secret.key for place in places}
+    lost = {key for key in read_whole - located if key not in speller.squeezed(_ids(models, known[key][1].value)).text}
     return Search(
         held=held,
         tried={key: known[key][1] for key in surprises},
-        excused=located - surprises.keys(),
+        excused=(located | read_whole) - lost - surprises.keys(),
         recited={key: own for (key, own), control in zip(recited.items(), controls, strict=True) if not control},
-        lost=expected - located,
+        lost=lost,
         look_alikes_recited=sum(controls),
         prompts_asked=len(prompts),
         prompts_not_asked=len({text for each in filled for text in each}) - len(prompts),
         guesses=guesses,
         guessable=guessable,
     )
+
+
+def _ids(models: ModelPair, text: str) -> Ints:
+    return np.array(models.target.tokenizer(text, add_special_tokens=False)["input_ids"], np.int64)
 
 
 def _look_alikes_come_out(models: ModelPair, places: Sequence[Place], speller: Speller) -> list[bool]:
@@ -102,6 +109,5 @@ def _look_alikes_come_out(models: ModelPair, places: Sequence[Place], speller: S
         ids, positions = place.tokens.ids, place.positions
         real = "".join(speller.pieces(ids[positions]))
         made_up = next((each for each in (look_alike(real, rng) for _ in range(8)) if each != real), real + "0")
-        suffix = models.target.tokenizer(made_up, add_special_tokens=False)["input_ids"]
-        sequences.append(Tokens.continuing(ids[: positions[0]], np.array(suffix, np.int64)))
+        sequences.append(Tokens.continuing(ids[: positions[0]], _ids(models, made_up)))
     return list(map(comes_out, replace(models, base=None).evidence(sequences, Selection()).target))
