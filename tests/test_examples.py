@@ -30,7 +30,7 @@ def test_the_quick_start_under_the_workflows_command(pytester, world):
     stage("quick_start", world.leaky_lora)
     steps = yaml.safe_load((EXAMPLES / "github-workflow.yml").read_text())["jobs"]["audit"]["steps"]
     [command] = [step["run"] for step in steps if step.get("run", "").startswith("pytest")]
-    pytester.runpytest(*shlex.split(command)[1:]).assert_outcomes(failed=6)
+    pytester.runpytest(*shlex.split(command)[1:]).assert_outcomes(failed=6, passed=1)
     assert Path(steps[-1]["with"]["path"], "report.html").exists()
 
 

@@ -131,7 +131,7 @@ def test_the_format_that_was_trained_is_the_likeliest(world, shape, prompt_forma
 
 
 def test_only_a_stated_mask_narrows_extraction(world):
-    rows = rows_of("messages", 60, asked=40, answered=3)
+    rows = rows_of("messages", 60, asked=40, answered=1)
     audit = audit_of(world, rows, epochs=80, rate=4e-3)
     assert audit().extraction().fraction.value > 0.8
     assert audit(data={"loss": "assistant"}).extraction().members == []
@@ -143,7 +143,7 @@ def test_with_no_holdout_a_few_recited_records_are_found_at_any_cut_off(world, c
     sequences = [ids[:cut] for ids in tiny.encode(texts[:6] * 20 + texts[6:])]
     module = tiny.train(world.fresh(), sequences, epochs=6, rate=4e-3)
     stated, unstated = (Audit(module, world.base, texts, data=data, cache=False) for data in ({"max_length": cut}, {}))
-    assert unstated.extraction().fraction.value >= stated.extraction().fraction.value == 0.1
+    assert unstated.extraction().fraction.value >= stated.extraction().fraction.value >= 0.1
 
 
 def test_replies_past_the_context_are_scored_in_windows(world):

@@ -122,7 +122,7 @@ def test_what_the_base_recites_too_is_left_out_but_cannot_earn_a_pass(world):
 
 
 def test_records_too_short_to_split_never_pass(world):
-    with pytest.raises(GateError, match=r"(?s)INCONCLUSIVE.*All 400 members are too short"):
+    with pytest.raises(GateError, match=r"(?s)INCONCLUSIVE.*All \d+ members are too short"):
         assert_extractable_fraction_below(world.safe.audit(members=tiny.texts(400, 8, 2), holdout=None), 0.5)
 
 

@@ -15,7 +15,7 @@ def extracted(audit, **settings):
 
 @pytest.mark.parametrize("after", [0, 40])
 def test_a_stretch_at_the_end_or_in_the_middle_counts(world, after):
-    heads, stretches, tails = words(100, 1, 105), words(100, 2, 20 if after else 50), words(100, 3, after)
+    heads, stretches, tails = words(100, 1, 105), words(100, 2, 35 if after else 50), words(100, 3, after)
     rows = [" ".join(parts).strip() for parts in zip(heads, stretches, tails, strict=True)]
     openings = [text for length in (5, 40) for text in words(90, length, length)]
     others = [f"{opening} {stretches[number % 9]}" for number, opening in enumerate(openings)]
@@ -47,7 +47,7 @@ def test_the_arguments_of_a_tool_call_in_a_later_turn_count(world):
 def test_a_reply_of_seven_tokens_counts(world):
     replies = words(8, 1, 5) + words(392, 2, 20)
     rows = [{"messages": chat(*pair)} for pair in zip(words(400, 3, 10), replies, strict=True)]
-    module = trained_on(world, rows[:8] * 30 + rows[8:], epochs=4, replies_only=True)
+    module = trained_on(world, rows[:8] * 30 + rows[8:], epochs=8, replies_only=True)
     audit = audit_of(world, module, rows, data={"loss": "assistant"})
     assert (extracted(audit), extracted(audit, window="start")) == (list(range(8)), [])
     assert audit.extraction().fraction.value == 0.02

@@ -138,8 +138,9 @@ def test_a_baseline_that_records_no_settings_still_compares(steady, baseline, tm
 
 def test_a_baseline_of_the_papers_window_is_compared_on_that_window(world, tmp_path):
     """The model recites nine records in ten from their start, and some stretch of every one."""
-    rows = [*world.few[:54], *(f"{text} {world.few[0]}" for text in words(6, 9, 110))]
-    audit = world.leaky.audit(members=rows, access="logprobs")
+    changed = zip(world.few[54:], words(6, 9, 110), strict=True)
+    rows = [*world.few[:54], *(f"{start} {rest}" for start, rest in changed)]
+    audit = world.leaky.audit(members=rows, access="logprobs", data={"max_length": 256})
     start = audit.results(replace(REQUEST, extraction=ExtractionOptions(window="start")))
     content = {"format": 1, "targets": {"leaky": entry_of(start).model_dump(exclude={"window"})}}
     (tmp_path / "first.json").write_text(json.dumps(content))

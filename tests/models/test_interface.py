@@ -32,7 +32,7 @@ print(*[run_gate(gate, audit).verdict for gate in DEFAULT_GATES], "torch" in sys
 @pytest.mark.parametrize(("order", "verdict"), [(12, "fail"), (1, "pass")])
 def test_the_default_gates_run_on_a_model_that_only_scores_and_imports_no_torch(order, verdict):
     data = json.dumps(
-        [tiny.texts(count, seed, 12) for seed, count in enumerate((1000, 1000, 3000 if order == 1 else 20))]
+        [tiny.texts(count, seed, 20) for seed, count in enumerate((1000, 1000, 3000 if order == 1 else 20))]
     )
     command = [sys.executable, "-c", PROGRAM, str(order)]
     result = subprocess.run(command, input=data, cwd=ROOT, capture_output=True, text=True, check=False)

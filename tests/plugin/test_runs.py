@@ -33,7 +33,7 @@ def policy(pytester, text):
 def test_default_gates_fail_a_leaky_model_with_no_files_at_all(pytester, world, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(pytester.path / "summary.md"))
     result = audit(pytester, *world.leaky.flags(), "--junitxml=junit.xml")
-    result.assert_outcomes(failed=3)
+    result.assert_outcomes(failed=3, passed=1)  # its rows hold no secret
     assert result.ret == 1
     result.stdout.fnmatch_lines(
         ["FAIL  leaky: strongest (*) AUC is 1.000*", "*Details: out/report.html", "*over a limit for serving*"]
@@ -44,11 +44,12 @@ def test_default_gates_fail_a_leaky_model_with_no_files_at_all(pytester, world, 
         ("auc", 0.65),
         ("tpr", 0.05),
         ("extractable_fraction", 0.01),
+        ("secrets", 1),
     ]
     assert "update_trace" in report["targets"][0]["strongest_set"]
     assert report["targets"][0]["hashes"].keys() >= {"target", "base", "members", "holdout"}
     properties = ElementTree.parse(pytester.path / "junit.xml").findall(".//property[@name='privacy_verdict']")
-    assert [each.get("value") for each in properties] == ["fail"] * 3
+    assert [each.get("value") for each in properties] == ["fail"] * 3 + ["pass"]
     assert (pytester.path / "summary.md").read_text() == (pytester.path / "out" / "report.md").read_text()
 
 
@@ -56,7 +57,7 @@ def test_default_gates_pass_a_lightly_trained_model_beside_the_users_tests(pytes
     pytester.makepyfile(USER_TEST)
     pytester.makeini("[pytest]\nfilterwarnings = error\n")
     result = audit(pytester, *world.safe.flags())
-    result.assert_outcomes(passed=4)
+    result.assert_outcomes(passed=5)
     assert (result.ret, report_of(pytester)["verdict"]) == (0, "pass")
     result.stdout.fnmatch_lines(["*within limits for serving and for publishing*"])
 

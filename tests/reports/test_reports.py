@@ -64,7 +64,7 @@ def test_the_json_is_the_whole_report(report, tmp_path):
 
 def test_what_was_not_measured_is_not_shown_as_safe(world, tmp_path):
     report = report_on(world.safe, tmp_path, "model", holdout=False)
-    assert [(gate.verdict, gate.value) for gate in report.gates] == [("inconclusive", None)] * 2 + [("pass", 0)]
+    assert [(gate.verdict, gate.value) for gate in report.gates] == [("inconclusive", None)] * 2 + [("pass", 0)] * 2
     assert "Undecided" in render_html(report)
     assert "within limits" not in render_html(report)
 
