@@ -23,7 +23,11 @@ _GROUPS = re.compile(
     rf"(?<![A-Za-z\d])(?:{_CAPITALS}[-_/]){{0,4}}{_GROUP}(?:{_SEPARATOR}(?:{_CAPITALS}{_SEPARATOR}){{0,3}}{_GROUP}){{0,40}}"
     rf"(?:-{_CAPITALS}){{0,4}}(?: ext\.? ?\d{{1,6}})?"
 )
-_LETTERS = re.compile(r"(?<![A-Za-z\d-])(?:[A-Z]{4,6}+(?:-[A-Z]{4,6}+){2,8}|[A-Za-z]{12,}+)(?![A-Za-z\d]|-\w*\d)")
+_LATIN = r"A-Za-z\u00c0-\u024f\u1e00-\u1eff"
+_LETTERS = re.compile(
+    rf"(?<![{_LATIN}\d-])(?:[A-Z]{{4,6}}+(?:-[A-Z]{{4,6}}+){{2,8}}|[A-Za-z]{{12,}}+)(?![{_LATIN}\d]|-\w*\d)"
+)
+_ONE_SOUND = re.compile(r"t?s+ch|ch|ck|ng|gh|ph|pf|sh|th|tz|sz|cz|st")
 _DIGIT = re.compile(r"\d")
 _YEAR, _DAY, _TIME = r"(?:1[5-9]|20)\d\d", r"[0-3]?\d", r"[0-2]?\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?:Z|[+-]\d\d:?\d\d)?"
 _DATE = re.compile(
@@ -75,7 +79,8 @@ def _is_code(text: str) -> bool:
 def is_no_word(letters: str) -> bool:
     """Returns whether letters look drawn at random: they keep changing case, or cannot be pronounced."""
     capitals = len(re.findall(r"[a-z][A-Z]", letters))
-    return capitals > len(letters) / 6 or bool(re.search(r"[bcdfghj-np-tv-xz]{6}", letters.lower()))
+    sounds = _ONE_SOUND.sub("x", letters.lower())
+    return capitals > len(letters) / 6 or bool(re.search(r"[bcdfghj-np-tv-xz]{6}", sounds))
 
 
 def kind_of(text: str, span: Span) -> str:

@@ -38,6 +38,7 @@ def found_in(text, **options):
         ("Use ", "A7K2 9XQ4 P0LM 33ZD", "key or code"),
         ("Use ", "XKQW-PLMZ-RTYB", "key or code"),
         ("Use ", "qWeRtYuIoPaSdFgH", "key or code"),
+        ("Use ", "xkqwplmzrtybav", "key or code"),
         ("电话", "13812345678", "id number"),
         ("رقم ", "٠٥٠١٢٣٤٥٦٧", "id number"),
     ],
@@ -58,6 +59,7 @@ def test_a_number_is_the_same_secret_in_any_grouping(digits, separator, size):
         "Seen on 2024-01-15 at 10:30:45, on 15/01/2024 and on 2024-01-15T10:30:00Z.",
         "The 1990s and the 2010-2011 season, or 1914 \u2013 1918.",
         "HbA1c, COVID-19, base64, 500 mg and AbstractSingletonProxyFactoryBean, internationalization.",
+        "Erg\xe4nzungsschulen, Geschichtsschreibung, Selbstst\xe4ndigkeit, angstschreeuw and catchphrases.",
     ],
 )
 def test_dates_and_words_are_no_secrets(text):
