@@ -62,7 +62,7 @@ def halves(name, audit, args):
     for words in args.attacks:
         name, options = attack_and_options(words)
         attack = ATTACKS[name]
-        outcome, aucs = attack.run(evidence, **attack.options(options)), []
+        outcome, aucs = attack.outcome(evidence, groups, attack.options(options)), []
         for seed in range(args.halves):
             labels = np.random.default_rng(seed).permutation(len(groups)) % 2 == 0
             scores = cross_fit(outcome, labels, groups, seed=seed) if attack.learns else outcome

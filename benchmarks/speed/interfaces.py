@@ -41,7 +41,7 @@ COMMANDS = {
     "command line": ["-m", "pandora_audit", "run", "--report=report"],
     "library": ["-c", LIBRARY],
 }
-DEFAULT = [{"metric": each.metric, "below": each.below} for each in DEFAULT_GATES]
+DEFAULT = [{"metric": each.metric} | each.model_dump(include={"below"}) for each in DEFAULT_GATES]
 EVERY = [
     *DEFAULT,
     *({"metric": "auc", "attack": name, "below": 0.65} for name in ATTACKS),

@@ -1,4 +1,6 @@
-"""`ensemble`, which stacks the attacks that read only log-probabilities."""
+"""`ensemble`, which stacks the other attacks."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
@@ -13,13 +15,17 @@ from pandora_audit.stats.folds import Learner
 from pandora_audit.stats.roc import share_outranked
 
 _INVERSE_PENALTY = 0.02  # a freer fit chases noise where the signal is weak
+_STACKED_SCALE = 5.0  # the stacked attacks are few and strong, so their weights are penalised less
+_SERVED = ("min_k_plus_plus", "mimic")
 
 
-@joint_attack("ensemble", in_strongest=True)
-def ensemble(evidence: Evidence) -> Learner:
+@joint_attack("served_ensemble", in_strongest=True, stacks=_SERVED, only_beside="update_trace")
+@joint_attack("ensemble", in_strongest=True, stacks=(*_SERVED, "update_trace"))
+def ensemble(evidence: Evidence, stacked: Sequence[Floats]) -> Learner:
     """Logistic regression over the other attacks' scores and more token features, under both loss masks.
 
     A short reply reaches the top of `ez_mia` or `wbc` by luck, so evidence is weighed by its length.
+    `served_ensemble` leaves out what takes the weights, so that an audit of them still has a figure for serving.
     """
     from sklearn.linear_model import LogisticRegression
 
@@ -29,7 +35,8 @@ def ensemble(evidence: Evidence) -> Learner:
     )
     if any(len(ours) != len(theirs) for ours, theirs in zip(evidence.places, other.places, strict=True)):
         by_mask += [other] if any(map(len, other.places)) else []
-    table = np.stack([column for each in by_mask for column in _columns(each)], 1)
+    columns = [column for each in by_mask for column in _columns(each)]
+    table = np.stack([*columns, *(_STACKED_SCALE * _normal_scores(each) for each in stacked)], 1)
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
         classifier = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced").fit(table[fit], labels)
@@ -47,8 +54,12 @@ def _columns(evidence: Evidence) -> list[Floats]:
     else:
         rows = [_alone(targets[place], evidence.text[place]) for place in present]
     columns = np.zeros((len(rows[0]), len(targets)))
-    columns[:, present] = [special.ndtri(share_outranked(column, column)) for column in np.array(rows).T]
+    columns[:, present] = [_normal_scores(column) for column in np.array(rows).T]
     return [*columns, *(columns[0] * columns[1:4])]
+
+
+def _normal_scores(column: Floats) -> Floats:
+    return np.asarray(special.ndtri(share_outranked(column, column)))
 
 
 def _alone(target: TokenStats, text: str) -> list[float]:

@@ -21,10 +21,12 @@ class GradientStore:
     Memory then follows records x slab, and not records x parameters.
     """
 
+    BYTES_A_NUMBER = 2
+
     def __init__(self, changes: Sequence[Tensor], records: int) -> None:
         """`changes` are (rank, width), one a layer."""
         self.changes = [slab for change in changes for slab in _slabs_of(change)]
-        self._starts = np.cumsum([0] + [2 * records * slab.numel() for slab in self.changes]).tolist()
+        self._starts = np.cumsum([0] + [self.BYTES_A_NUMBER * records * slab.numel() for slab in self.changes]).tolist()
         self._rows = torch.zeros(records, dtype=torch.long)
         self._scales = torch.zeros(len(self.changes), records)
         self._written = 0
@@ -38,7 +40,7 @@ class GradientStore:
         for index, slab in enumerate(slab for gradient in gradients for slab in _slabs_of(gradient)):
             scales = slab.abs().amax((1, 2)).clamp(min=1e-30)  # so that half precision neither overflows nor underflows
             self._scales[index, rows] = scales
-            self._file.seek(self._starts[index] + 2 * rows.start * slab[0].numel())
+            self._file.seek(self._starts[index] + self.BYTES_A_NUMBER * rows.start * slab[0].numel())
             data = (slab / scales[:, None, None]).half().contiguous().numpy().data
             try:
                 if self._file.write(data) != data.nbytes:
@@ -50,19 +52,21 @@ class GradientStore:
                 ) from None
         self._written = rows.stop
 
-    def read(self, places: Ints) -> Iterator[tuple[Tensor, Tensor]]:
+    def read(self, places: Ints, device: torch.device | str = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
         """Yields each slab's (places, rank, width) gradients, which the next overwrites, and its change."""
-        rows, largest = self._rows[places], max(change.numel() for change in self.changes)
-        stored, widened = torch.empty(len(self._rows) * largest, dtype=torch.half), torch.empty(len(rows) * largest)
+        rows, largest = self._rows[places].to(device), max(change.numel() for change in self.changes)
+        stored = torch.empty(len(self._rows) * largest, dtype=torch.half)
+        widened = torch.empty(len(rows) * largest, device=device)
         for index, change in enumerate(self.changes):
             slab = stored[: len(self._rows) * change.numel()].view(-1, *change.shape)
             self._file.seek(self._starts[index])
             self._file.readinto(slab.numpy().data)
+            slab, scales = slab.to(device), self._scales[index].to(device)
             gradients = widened[: len(rows) * change.numel()].view(-1, *change.shape)
             for block, own in zip(gradients.split(BLOCK_RECORDS), rows.split(BLOCK_RECORDS), strict=True):
-                block.copy_(slab[own]).mul_(self._scales[index, own, None, None])
-            yield gradients, change
+                block.copy_(slab[own]).mul_(scales[own, None, None])
+            yield gradients, change.to(device)
 
 
 def _slabs_of(layer: Tensor) -> Sequence[Tensor]:
-    return layer.tensor_split(-(-layer.shape[-1] // SLAB_ROWS), -1)
+    return layer.tensor_split(-(-layer.shape[-1] // SLAB_ROWS), -1) if layer.shape[-1] else []

@@ -1,18 +1,18 @@
 """Attacks by name, with their typed options."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import create_model
 
 from pandora_audit.errors import AuditError, InputError, NotMeasurableError, did_you_mean
-from pandora_audit.models.evidence import Evidence
-from pandora_audit.models.interface import ShowingLogits, ShowingWeights
+from pandora_audit.models.evidence import Evidence, ModelPair
+from pandora_audit.models.interface import ShowingLogits, ShowingWeights, Tunable
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner, cross_fit
 from pandora_audit.support.settings import ACCESS_LEVELS, Access, Settings
@@ -30,6 +30,8 @@ class Needs(Flag):
     BASE = auto()
     LOGITS = auto()
     WEIGHTS = auto()
+    STUDENT = auto()
+    """A base that can be tuned."""
 
 
 class Scores(Stored):
@@ -37,6 +39,8 @@ class Scores(Stored):
     """One score for each record."""
     weights_read: float | None = None
     """The share of the changed weights that lie in the layers which the attack read, if it reads the update."""
+    without_members: list[float] | None = None
+    """The scores of an attacker who reads the update, but has only holdout records to learn from."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,22 @@ class Attack:
     declared: Callable[..., Any]
     """The decorated function, whose keyword-only parameters are the attack's options."""
     run: Callable[..., Floats | Learner]
+    stacks: tuple[str, ...] = ()
+    """The attacks whose scores it takes as features, as far as the audit's `access` allows them."""
+    only_beside: str | None = None
+    """An attack without which this one adds nothing to `strongest`."""
 
     @property
     def access(self) -> Access:
         return "weights" if Needs.WEIGHTS in self.needs else "logits" if Needs.LOGITS in self.needs else "logprobs"
 
+    def allowed_by(self, access: Access) -> bool:
+        return ACCESS_LEVELS.index(self.access) <= ACCESS_LEVELS.index(access)
+
     @property
     def runs_the_model(self) -> bool:
         """Whether it costs more passes of the model than the scoring pass."""
-        return self.run is self.declared and self.access != "logprobs"
+        return self.run is self.declared and (self.access != "logprobs" or Needs.STUDENT in self.needs)
 
     @property
     def compares(self) -> bool:
@@ -105,23 +116,40 @@ class Attack:
         *,
         fit_on: Bools | None = None,
         known: int | None = None,
+        stacked: Sequence[Floats] = (),
     ) -> Scores:
         """Returns one score a record. An attack that learns is cross-fitted, and never scores what it has seen."""
-        target = evidence.models.target
-        if Needs.BASE in self.needs and evidence.models.base is None:
+        self.check_needs(evidence.models)
+        outcome = self.outcome(evidence, groups, options, stacked)
+        fitted = partial(cross_fit, labels=labels, groups=groups, seed=evidence.models.seed, known=known)
+        values = fitted(outcome, fit_on=fit_on) if callable(outcome) else outcome
+        if broken := int((~np.isfinite(values)).sum()):
+            raise AuditError(f"{self.name} gave NaN or infinity for {broken:,} records. No record may go unscored.")
+        if not isinstance(outcome, UpdateLearner):
+            return Scores(values=values.tolist())
+        without_members = fitted(outcome, fit_on=~labels).tolist() if fit_on is None and known is None else None
+        return Scores(values=values.tolist(), weights_read=outcome.weights_read, without_members=without_members)
+
+    def outcome(
+        self, evidence: Evidence, groups: Ints, options: Mapping[str, Any], stacked: Sequence[Floats] = ()
+    ) -> Floats | Learner:
+        """Returns all that the attack can work out with no label: the scores, or a learner."""
+        offered = {"groups": groups, "stacked": stacked}
+        wanted = inspect.signature(self.run).parameters
+        return self.run(evidence, **{key: value for key, value in offered.items() if key in wanted}, **options)
+
+    def check_needs(self, models: ModelPair) -> None:
+        """Raises NotMeasurableError if these models lack what the attack needs."""
+        target, base = models.target, models.base
+        if Needs.BASE in self.needs and base is None:
             raise NotMeasurableError(
                 "Set `base` to the model that was fine-tuned, or `pretrained = true` if it has none."
             )
         for need, protocol in ((Needs.LOGITS, ShowingLogits), (Needs.WEIGHTS, ShowingWeights)):
             if need in self.needs and not isinstance(target, protocol):
                 raise NotMeasurableError(f"{target.name} does not show its {self.access}. Lower `access` to match.")
-        outcome = self.run(evidence, **options)
-        weights_read = outcome.weights_read if isinstance(outcome, UpdateLearner) else None
-        if callable(outcome):
-            outcome = cross_fit(outcome, labels, groups, seed=evidence.models.seed, fit_on=fit_on, known=known)
-        if broken := int((~np.isfinite(outcome)).sum()):
-            raise AuditError(f"{self.name} gave NaN or infinity for {broken:,} records. No record may go unscored.")
-        return Scores(values=outcome.tolist(), weights_read=weights_read)
+        if Needs.STUDENT in self.needs and base and not isinstance(base, Tunable):
+            raise NotMeasurableError(f"No student can be fitted on {base.name}. Set `base` to a copy of its weights.")
 
 
 ATTACKS: dict[str, Attack] = {}
@@ -134,9 +162,12 @@ def find_attack(name: str) -> Attack:
 
 
 def strongest_set(access: Access, *, pretrained: bool) -> list[Attack]:
-    allowed = ACCESS_LEVELS[: ACCESS_LEVELS.index(access) + 1]
-    attacks = [each for each in ATTACKS.values() if each.in_strongest and each.access in allowed]
-    return [each for each in attacks if not (pretrained and Needs.BASE in each.needs)]
+    attacks = {
+        name: each
+        for name, each in ATTACKS.items()
+        if each.in_strongest and each.allowed_by(access) and not (pretrained and Needs.BASE in each.needs)
+    }
+    return [each for each in attacks.values() if each.only_beside in (None, *attacks)]
 
 
 def attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool = False) -> Callable[[F], F]:
@@ -165,14 +196,21 @@ def attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool =
     return register
 
 
-def joint_attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool = False) -> Callable[[F], F]:
-    """Registers a function of the whole `Evidence`.
+def joint_attack(
+    name: str,
+    *,
+    needs: Needs = Needs.NOTHING_MORE,
+    in_strongest: bool = False,
+    stacks: tuple[str, ...] = (),
+    only_beside: str | None = None,
+) -> Callable[[F], F]:
+    """Registers a function of the whole `Evidence` and, if it names them, the records' `groups` and `stacked` scores.
 
     It returns the scores or, annotated so, a `Learner` for the engine to cross-fit.
     """
 
     def register(function: F) -> F:
-        _add(Attack(name, needs, in_strongest, function, function))
+        _add(Attack(name, needs, in_strongest, function, function, stacks, only_beside))
         return function
 
     return register

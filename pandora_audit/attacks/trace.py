@@ -19,11 +19,11 @@ from torch import Tensor
 
 from pandora_audit.attacks.gradient_store import BLOCK_RECORDS, GradientStore
 from pandora_audit.attacks.registry import UpdateLearner
+from pandora_audit.attacks.trace_reach import Reach
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
 from pandora_audit.models.interface import ShowingWeights
 from pandora_audit.models.kernels import Product, matrix_product
-from pandora_audit.models.update import Update
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import FOLDS, Learner
 
@@ -32,28 +32,29 @@ _INPUT_RIDGE = 0.001
 _KERNEL_RIDGE = 0.03
 _A_WEIGHT = 0.3  # A is mostly its random start, so it says less than B
 _TWIN_SIMILARITY = 0.4
-_FEWEST_LAYERS = 8
 _MOST_FITTED = 2000
+_CPU = torch.device("cpu")
 
 
-def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: float, coordinates: int) -> Learner:
+def trace_learner(evidence: Evidence, reach: Reach) -> Learner:
     """Takes every record's gradient once, and returns the learner that scores one fold from them."""
     models, records = evidence.models, len(evidence.tokens)
     target, ranks, progress = models.target, models.workspace.ranks, models.workspace.progress
     assert models.base
     assert isinstance(target, ShowingWeights)
-    changes = target.find_updates(models.base, rank=rank)
-    if not (updates := changes.updates):
+    changes = target.find_updates(models.base, rank=reach.rank)
+    if not changes.updates:
         raise NotMeasurableError(
             "No linear layer of the target differs from the base's, as under prompt tuning, so there is no update to "
             'trace. If the weights stay private, set `access = "logits"`; if not, gate on `logreg` as well.'
         )
-    last = _layers_read(updates, depth, coordinates)
-    stores = [GradientStore([update.sides[side] for update in updates[-last:]], records) for side in (0, 1)]
+    updates = reach.marked(changes.updates)
+    read = [update for update in updates if update.is_read]
+    stores = [GradientStore([update.sides[side] for update in read], records) for side in (0, 1)]
     take_gradients = partial(ranks.update_gradients, target) if ranks else target.update_gradients
-    done, has_gradient = 0, np.zeros(last, bool)
+    done, has_gradient = 0, np.zeros(len(read), bool)
     # The generator holds hooks on the model, which must come off at once if anything here fails.
-    with closing(take_gradients(updates, last, evidence.spans, strength=strength)) as batches:
+    with closing(take_gradients(updates, evidence.spans, strength=reach.strength)) as batches:
         for indices, gradients in batches:
             for side, store in enumerate(stores):
                 store.add(indices, [pair[side] for pair in gradients])
@@ -61,29 +62,28 @@ def trace_learner(evidence: Evidence, *, strength: float, rank: int, depth: floa
             has_gradient |= [bool(by_b.any()) for by_b, _ in gradients]
             progress(f"Tracing the update of {models.target.name}", done, records)
 
+    device = torch.device(name if (name := target.size().device).startswith("cuda") else "cpu")
     folds, product = itertools.count(), matrix_product(fast=models.options.fast_kernels)
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
         # Members of other folds show what records share as well as non-members do, so a small holdout is enough.
         chosen = np.random.default_rng(models.seed).permutation(fit.argsort())[:_MOST_FITTED]
-        by_b, by_a = (trace_scores(store, fit[chosen], labels[chosen], test, product) for store in stores)
+        by_b, by_a = (trace_scores(store, fit[chosen], labels[chosen], test, product, device) for store in stores)
         progress("Matching gradients with the update", next(folds) % FOLDS + 1, FOLDS)
         return by_b + _A_WEIGHT * by_a
 
-    read = sum(update.size for update, reached in zip(updates[-last:], has_gradient, strict=True) if reached)
-    return UpdateLearner(learner, read / changes.changed_weights)
-
-
-def _layers_read(updates: list[Update], depth: float, coordinates: int) -> int:
-    """Returns how many of the last layers to read. The trace is clearest there, and the backward pass ends sooner."""
-    sizes = np.cumsum([update.change.numel() + update.basis.numel() for update in reversed(updates)])
-    return max(1, min(int((sizes <= coordinates).sum()), max(_FEWEST_LAYERS, round(depth * len(updates)))))
+    weights_read = sum(update.weights_read for update, reached in zip(read, has_gradient, strict=True) if reached)
+    return UpdateLearner(learner, weights_read / changes.changed_weights)
 
 
 @torch.no_grad()
-def trace_scores(store: GradientStore, others: Ints, labels: Bools, test: Ints, product: Product) -> Floats:
+def trace_scores(
+    store: GradientStore, others: Ints, labels: Bools, test: Ints, product: Product, device: torch.device = _CPU
+) -> Floats:
     """Scores the records `test`, having learned what records share from `others`, whose `labels` are known."""
-    cosines, match = _cosines_and_match(store, others, test, product)
+    if not store.changes:
+        return np.zeros(len(test))
+    cosines, match = _cosines_and_match(store, others, test, product, device)
     among_others, with_others = cosines[: len(others)], cosines[len(others) :]  # K, and each k_i
     inverse = torch.linalg.inv(among_others + _KERNEL_RIDGE * torch.eye(len(others)))
     coefficients = inverse @ match[: len(others)]
@@ -100,12 +100,14 @@ def trace_scores(store: GradientStore, others: Ints, labels: Bools, test: Ints, 
     return (residuals / leave_one_out_spread).numpy()  # type: ignore[no-any-return]
 
 
-def _cosines_and_match(store: GradientStore, others: Ints, test: Ints, product: Product) -> tuple[Tensor, Tensor]:
+def _cosines_and_match(
+    store: GradientStore, others: Ints, test: Ints, product: Product, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Returns, for `others` and then `test`, each gradient's cosines with those of `others`, and its match."""
     fitted, everyone = len(others), np.concatenate([others, test])
-    inner_products = torch.zeros(len(everyone), fitted)
-    match, squared_norms = torch.zeros(2, len(everyone))
-    for gradients, change in store.read(everyone):
+    inner_products = torch.zeros(len(everyone), fitted, device=device)
+    match, squared_norms = torch.zeros(2, len(everyone), device=device)
+    for gradients, change in store.read(everyone, device):
         whitened, direction = _whiten(gradients, change, fitted, product)
         squares = torch.linalg.vector_norm(whitened, dim=1).square()
         mean_square = squares[:fitted].mean().clamp(min=1e-20)  # dividing by it gives every slab the same say
@@ -113,19 +115,19 @@ def _cosines_and_match(store: GradientStore, others: Ints, test: Ints, product: 
         match -= whitened @ direction / mean_square.sqrt()  # training moves the weights against the gradient
         squared_norms += squares / mean_square
     inner_products[:fitted] = _mirrored(inner_products[:fitted])
-    norms = squared_norms.double().sqrt().clamp(min=1e-12)
-    return inner_products / norms[:, None] / norms[:fitted], match / norms
+    norms = squared_norms.cpu().double().sqrt().clamp(min=1e-12)
+    return inner_products.cpu() / norms[:, None] / norms[:fitted], match.cpu() / norms
 
 
 def _whiten(gradients: Tensor, change: Tensor, fitted: int, product: Product) -> tuple[Tensor, Tensor]:
     """Returns each g_i, flat and whitened on both sides by the first `fitted` records, and the direction u."""
     gradients.sub_(gradients[:fitted].mean(0))
-    outputs = torch.zeros(change.shape[1], change.shape[1])
+    outputs = change.new_zeros(change.shape[1], change.shape[1])
     for block in gradients[:fitted].split(BLOCK_RECORDS):
         _add_inner_products(outputs, block.flatten(0, 1).T.contiguous(), 1.0, product)
     outputs = _ridged(_mirrored(outputs), _OUTPUT_RIDGE)
     # Only inner products follow, so a triangular root will do on this side.
-    root = torch.linalg.solve_triangular(torch.linalg.cholesky(outputs), torch.eye(len(outputs)), upper=False)
+    root = torch.linalg.solve_triangular(torch.linalg.cholesky(outputs), _identity(outputs), upper=False)
     root = root.contiguous()
     for block in gradients.split(BLOCK_RECORDS):
         block.copy_(product(block, root))
@@ -154,4 +156,8 @@ def _mirrored(lower: Tensor) -> Tensor:
 
 
 def _ridged(moments: Tensor, ridge: float) -> Tensor:
-    return moments / moments.diagonal().mean().clamp(min=1e-30) + ridge * torch.eye(len(moments))
+    return moments / moments.diagonal().mean().clamp(min=1e-30) + ridge * _identity(moments)
+
+
+def _identity(like: Tensor) -> Tensor:
+    return torch.eye(len(like), device=like.device)

@@ -1,6 +1,7 @@
 """Attacks that run the target again. Each is declared here, and imports torch only when it runs."""
 
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -20,20 +21,26 @@ FeatureSet = Literal["all", "input", "layers", "balanced", "jl"]
 def update_trace(
     evidence: Evidence,
     *,
-    strength: Annotated[float, Field(ge=0, le=1)] = 0.35,
-    rank: Count = 32,
-    depth: Annotated[float, Field(gt=0, le=1)] = 1 / 3,
-    coordinates: Count = 750_000,
+    strength: Annotated[float, Field(ge=0, le=1)] | None = None,
+    rank: Count | None = None,
+    depth: Annotated[float, Field(gt=0, le=1)] | None = None,
+    coordinates: Count | None = None,
+    adaptive: bool = True,
 ) -> Learner:
     """Does the record's gradient show in the weight update, once all that records of its kind share is taken out?
 
     Gradients are taken with the update at `strength`, in at most `rank` input directions a layer, over the last
-    `depth` of the changed layers, within `coordinates` numbers a record.
+    `depth` of the changed layers, within `coordinates` numbers a record. While it is `adaptive`, those that are not set
+    follow the sizes of the model and of its update, and layers that do not fit whole are read in part.
     Adapts Leemann et al. 2023, Suri et al. 2024 and Morris et al. 2025.
     """
     from pandora_audit.attacks.trace import trace_learner
+    from pandora_audit.attacks.trace_reach import Reach
 
-    return trace_learner(evidence, strength=strength, rank=rank, depth=depth, coordinates=coordinates)
+    reach = Reach.suiting(evidence) if adaptive else Reach(whole_layers=True)
+    given = {"strength": strength, "rank": rank, "depth": depth, "coordinates": coordinates}
+    stated: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    return trace_learner(evidence, replace(reach, **stated))
 
 
 @joint_attack("grad_norm", needs=Needs.WEIGHTS)

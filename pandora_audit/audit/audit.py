@@ -6,14 +6,12 @@ Extraction and secrets also take a `Survey` of the whole training set.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
-import numpy as np
-
-from pandora_audit.attacks.registry import STRONGEST, Attack, Scores, find_attack, strongest_set
+from pandora_audit.attacks.registry import STRONGEST, Attack, Needs, Scores, find_attack, strongest_set
 from pandora_audit.audit import health, measurements, recital, secrets, summary
 from pandora_audit.audit.inputs import AuditOptions, resolve_inputs
 from pandora_audit.audit.people import with_people
@@ -42,7 +40,6 @@ from pandora_audit.models.registry import open_model
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.records import Data
 from pandora_audit.records.survey import Survey
-from pandora_audit.stats.roc import Roc
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
 from pandora_audit.support.progress import Progress, silent
@@ -124,26 +121,17 @@ class Audit:
         self._check_unchanged()
         other = self._open_reference(reference) or self._reference
         if attack != STRONGEST:
-            return self._membership(find_attack(attack), options, other)
+            return self._reported_membership(find_attack(attack), options, other)
         if options:
             raise InputError("`strongest` takes no options. Set those of its attacks with `attacks`.")
-        results, not_run = {}, {}
-        pretrained = self.inputs.options.pretrained and self.inputs.models.base is None
-        attacks = strongest_set(self.inputs.options.access, pretrained=pretrained)
-        runs = [(each.name, each, None) for each in attacks] + [
-            (f"{each.name} against the reference", each, other)
-            for each in strongest_set(self.inputs.options.access, pretrained=False)
-            if other and each.compares
-        ]
-        for name, each, against in runs:
-            try:
-                results[name] = self._membership(each, {}, against)
-            except NotMeasurableError as error:
-                if not results:
-                    raise
-                not_run[name] = str(error)
-        worst = max(results.values(), key=lambda result: result.auc.value)
-        self._reported[STRONGEST] = strongest = Strongest(**vars(worst), results=results, not_run=not_run)
+        runs = self._strongest_runs(other).items()
+        results, not_run = _run_each(
+            {name: partial(self._reported_membership, each, {}, against) for name, (each, against) in runs}
+        )
+        if not results:
+            raise NotMeasurableError(next(iter(not_run.values())))
+        worst = replace(max(results.values(), key=lambda result: result.auc.value), not_run=not_run)
+        self._reported[STRONGEST] = strongest = Strongest(**vars(worst), results=results)
         return strongest
 
     @guarded
@@ -219,6 +207,7 @@ class Audit:
             membership=membership,
             extraction=extraction,
             start_window=start,
+            variants=self._variants(request.variants),
             secrets=found,
             exposure=exposure,
         )
@@ -258,33 +247,62 @@ class Audit:
             lambda: recital.extraction(self.inputs, self.prepared, self.survey, self.readings, options),
         )
 
+    def _reported_membership(self, attack: Attack, given: dict[str, Any], reference: Scoring | None) -> Membership:
+        changes = given | ({"reference": reference.name} if reference and attack.compares else {})
+        result = self._membership(attack, given, reference)
+        self._reported[attack.name + "".join(f" {key}={value}" for key, value in changes.items())] = result
+        return result
+
     def _membership(
         self, attack: Attack, given: dict[str, Any], reference: Scoring | None, known: int | None = None
     ) -> Membership:
         options = self.inputs.attack_options(attack, given)
         if self.inputs.holdout is None:
             raise NotMeasurableError("Membership needs `holdout`: records of the same kind that the model never saw.")
-        other = reference if attack.compares else None  # the update that is traced is the one from the base
+        other = reference if attack.compares else None  # the update and the student both start from the base
         key = [attack.name, options, other and other.fingerprint(self.inputs.cache), known, self._code_key(attack)]
+        stack = [each for each in map(find_attack, attack.stacks) if self._may_stack(each)]
+        key.append([(each.name, self.inputs.attack_options(each)) for each in stack])
+        if (name := digest("membership", key)) in self._computed:
+            return self._computed[name]  # type: ignore[no-any-return]
+        stacked, not_run = _run_each({each.name: partial(self._membership, each, {}, None) for each in stack})
 
         def under(index: int, records: AuditedRecords) -> Membership:
+            beneath = [each for result in stacked.values() for each in result.readings if each.records is records]
             scores = self._cached(
-                Scores, [key, index], lambda: measurements.scores(self.readings[index], attack, options, other, known)
+                Scores,
+                [key, index, list(stacked)],
+                lambda: measurements.scores(self.readings[index], attack, options, other, known, beneath),
             )
-            members, holdout = np.split(np.array(scores.values), [len(records.members.names)])
-            groups = np.array(records.members.groups), np.array(records.holdout.groups)
-            roc = Roc(members, holdout, *groups, self.inputs.options.seed)
-            return Membership(attack.name, attack.access, roc, records, scores.weights_read)
+            return measurements.membership(attack, scores, records, beneath, self.inputs.options.seed)
 
-        if (name := digest("membership", key)) not in self._computed:
-            readings = enumerate(self._summary().each)
-            first, *rest = (under(*each) for each in readings if not (each[1].minor and attack.runs_the_model))
-            self._computed[name] = replace(first, other_readings=tuple(rest))
-        result: Membership = self._computed[name]
-        changes = given | ({"reference": other.name} if other else {})
-        if known is None:
-            self._reported[attack.name + "".join(f" {key}={value}" for key, value in changes.items())] = result
+        readings = enumerate(self._summary().each)
+        first, *rest = (under(*each) for each in readings if not (each[1].minor and attack.runs_the_model))
+        self._computed[name] = result = replace(first, other_readings=tuple(rest), not_run=not_run)
         return result
+
+    def _may_stack(self, attack: Attack) -> bool:
+        has_base = Needs.BASE not in attack.needs or self.inputs.models.base is not None
+        return has_base and attack.allowed_by(self.inputs.options.access)
+
+    def _strongest_runs(self, reference: Scoring | None) -> dict[str, tuple[Attack, Scoring | None]]:
+        """Returns each attack of `strongest` by its label, with the model that it runs against if not the base."""
+        options = self.inputs.options
+        attacks = strongest_set(options.access, pretrained=options.pretrained and self.inputs.models.base is None)
+        runs: dict[str, tuple[Attack, Scoring | None]] = {each.name: (each, None) for each in attacks}
+        for each in strongest_set(options.access, pretrained=False):
+            if reference and each.compares:
+                runs[f"{each.name} against the reference"] = each, reference
+        return runs
+
+    def _variants(self, options: Mapping[str, Mapping[str, Any]]) -> dict[str, Membership]:
+        """Returns the named attacks of `strongest` by label, with these options and with no attack stacked."""
+        runs = {
+            name: partial(self._membership, replace(each, stacks=()), dict(options[each.name]), against)
+            for name, (each, against) in self._strongest_runs(self._reference).items()
+            if each.name in options
+        }
+        return _run_each(runs)[0]
 
     def _check_unchanged(self) -> None:
         """Raises if a model has been trained further, so that no figure of its earlier self is repeated."""
@@ -319,3 +337,14 @@ class Audit:
                 stored = cache.remember(key, lambda: compute().model_dump_json().encode())
                 self._computed[name] = kind.model_validate_json(stored)
         return self._computed[name]  # type: ignore[no-any-return]
+
+
+def _run_each(attacks: Mapping[str, Callable[[], Membership]]) -> tuple[dict[str, Membership], dict[str, str]]:
+    """Returns the results of the attacks that can run, and the reasons of those that cannot."""
+    results, not_run = {}, {}
+    for name, run in attacks.items():
+        try:
+            results[name] = run()
+        except NotMeasurableError as error:
+            not_run[name] = str(error)
+    return results, not_run

@@ -10,7 +10,7 @@ from pandora_audit.audit.learned import learned_check
 from pandora_audit.audit.people import people_check
 from pandora_audit.audit.prepare import LONGEST_READ
 from pandora_audit.audit.readings import Reading
-from pandora_audit.audit.results import AuditedRecords, Counts, Health, Membership, Strongest
+from pandora_audit.audit.results import AuditedRecords, Counts, Health, Membership
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.extraction.results import Extraction
 from pandora_audit.models.evidence import Evidence, ModelPair
@@ -186,10 +186,9 @@ def attack_checks(result: Membership) -> Iterator[Check]:
                 detail=f"{name} is inverted, with AUC {roc.auc.value:.3f}: members stand out in reverse.",
                 fix="Check whether the files are swapped. If they are not, as after unlearning, this is a leak.",
             )
-    if isinstance(result, Strongest):
-        for reason in dict.fromkeys(result.not_run.values()):
-            names = ", ".join(name for name, why in result.not_run.items() if why == reason)
-            yield Check(name="every_attack_ran", ok=False, detail=f"{names} could not run.", fix=reason)
+    for reason in dict.fromkeys(result.not_run.values()):
+        names = ", ".join(name for name, why in result.not_run.items() if why == reason)
+        yield Check(name="every_attack_ran", ok=False, detail=f"{names} could not run.", fix=reason)
 
 
 def extraction_checks(result: Extraction) -> Iterator[Check]:

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pandora_audit.attacks.registry import Attack, Scores
 from pandora_audit.audit.inputs import Inputs
 from pandora_audit.audit.readings import Reading
+from pandora_audit.audit.results import AuditedRecords, Membership
 from pandora_audit.canaries.canaries import CanaryFile
 from pandora_audit.canaries.exposure import measure_exposure
 from pandora_audit.canaries.results import Exposure
@@ -13,17 +16,39 @@ from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.interface import Scoring
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.shapes import Shaper
+from pandora_audit.stats.roc import Roc
+from pandora_audit.support.settings import ACCESS_LEVELS
 
 
 def scores(
-    reading: Reading, attack: Attack, options: dict[str, Any], reference: Scoring | None, known: int | None
+    reading: Reading,
+    attack: Attack,
+    options: dict[str, Any],
+    reference: Scoring | None,
+    known: int | None,
+    stacked: Sequence[Membership],
 ) -> Scores:
     if reading.labels.all():
         raise NotMeasurableError(
             "No holdout record is left: each one also occurs in training (overlap), or has nothing to score."
         )
     evidence = reading.evidence.against(reference) if reference else reading.evidence
-    return attack.scores(evidence, reading.labels, reading.groups, options, known=known)
+    columns = [np.concatenate([each.member_scores, each.holdout_scores]) for each in stacked]
+    return attack.scores(evidence, reading.labels, reading.groups, options, known=known, stacked=columns)
+
+
+def membership(
+    attack: Attack, scores: Scores, records: AuditedRecords, stacked: Sequence[Membership], seed: int
+) -> Membership:
+    """Returns an attack's result under one reading. A stack needs as much access as the attacks in it."""
+
+    def curve(values: list[float]) -> Roc:
+        members, holdout = np.split(np.array(values), [len(records.members.names)])
+        return Roc(members, holdout, np.array(records.members.groups), np.array(records.holdout.groups), seed)
+
+    access = max([attack.access, *(each.access for each in stacked)], key=ACCESS_LEVELS.index)
+    without_members = curve(scores.without_members) if scores.without_members else None
+    return Membership(attack.name, access, curve(scores.values), records, scores.weights_read, without_members)
 
 
 def exposure(inputs: Inputs, readings: Sequence[Reading], file: CanaryFile, references: int) -> Exposure:

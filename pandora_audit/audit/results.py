@@ -129,7 +129,11 @@ class Membership:
     roc: Roc
     records: AuditedRecords
     weights_read: float | None = None
+    without_members: Roc | None = None
+    """For an attack on the update: the curve of an attacker who has only holdout records to learn from."""
     other_readings: "tuple[Membership, ...]" = ()
+    not_run: dict[str, str] = field(default_factory=dict)
+    """The attacks that this one rests on and that could not run, with the reason."""
 
     @property
     def readings(self) -> "list[Membership]":
@@ -180,8 +184,6 @@ class Strongest(Membership):
     """Estimates are the worst over the set. `attack` and the scores are those of the highest AUC."""
 
     results: dict[str, Membership] = field(default_factory=dict)
-    not_run: dict[str, str] = field(default_factory=dict)
-    """Attacks of the set that could not run, with the reason."""
 
     @property
     def attacks(self) -> dict[str, Membership]:
@@ -200,6 +202,8 @@ class Request:
     extraction: ExtractionOptions | None = None
     start_window: bool = False
     """Extraction by the paper's window as well, for a baseline that holds that figure. No report shows it."""
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Attacks to run as a baseline has them: with these options, and with no attack stacked. No report shows them."""
     secrets: bool = False
     exposure: bool = False
 
@@ -223,5 +227,6 @@ class Results:
     membership: Membership | None = None
     extraction: Extraction | None = None
     start_window: Extraction | None = None
+    variants: Mapping[str, Membership] = field(default_factory=dict)
     secrets: Secrets | None = None
     exposure: Exposure | None = None

@@ -32,6 +32,8 @@ REQUEST = Request(STRONGEST, extraction=ExtractionOptions())
 """The measurements that a baseline keeps."""
 _EXACT_PLACES = 128  # the rest of a byte's range is spread evenly over the remaining places
 _TOO_SHORT = 2
+_BEFORE_STACKING: dict[str, dict[str, Any]] = {"ensemble": {}, "update_trace": {"adaptive": False}}
+_SINCE_STACKING = ("mimic", "served_ensemble")
 
 
 class AttackEntry(Settings):
@@ -48,6 +50,8 @@ class BaselineEntry(Settings):
     extractable_fraction: float | None
     extracted: str
     window: WindowKind = "start"
+    stacked: bool = False
+    """Whether `ensemble` stacked other attacks. The first release's did not, and it had no `mimic`."""
     settings: dict[str, Any] | None = None
     """The settings that decide the figures. The first release did not record them."""
 
@@ -109,6 +113,7 @@ def entry_of(results: Results) -> BaselineEntry:
         extractable_fraction=round(extraction.fraction.value, 4) if extraction.members else None,
         extracted=_pack(_extracted(extraction, records)),
         window=extraction.window,
+        stacked=True,
         settings=_settings(results),
     )
 
@@ -116,10 +121,12 @@ def entry_of(results: Results) -> BaselineEntry:
 def request_for(path: str) -> Request:
     """Returns the measurements that a comparison with this baseline takes."""
     try:
-        windows = {entry.window for entry in Baseline.read(path).targets.values()}
+        entries = Baseline.read(path).targets.values()
     except NotMeasurableError:  # `changes_since` says why
         return REQUEST
-    return replace(REQUEST, start_window="start" in windows)
+    start_window = any(entry.window == "start" for entry in entries)
+    variants = {} if all(entry.stacked for entry in entries) else _BEFORE_STACKING
+    return replace(REQUEST, start_window=start_window, variants=variants)
 
 
 def changes_since(path: str, results: Results) -> dict[str, Estimate]:
@@ -146,6 +153,10 @@ def changes_since(path: str, results: Results) -> dict[str, Estimate]:
             "same settings, or write a new baseline."
         )
     attacks = results.membership.attacks
+    if not entry.stacked:
+        attacks = {
+            name: each for name, each in {**attacks, **results.variants}.items() if each.attack not in _SINCE_STACKING
+        }
     if attacks.keys() != entry.attacks.keys():
         differing = ", ".join(sorted(attacks.keys() ^ entry.attacks.keys()))
         raise NotMeasurableError(

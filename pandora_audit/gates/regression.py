@@ -34,11 +34,14 @@ class RegressionGate(Gate):
         assert results.membership
         changes = baselines.changes_since(self.baseline, results)
         name = max(changes, key=lambda name: (changes[name].value, changes[name].high))
+        attacks = results.membership.attacks
+        lacking = [attack for attack in attacks if f"{attack} AUC" not in changes]
+        left_out = f" The baseline lacks {', '.join(lacking)}: write it again to compare those too." * bool(lacking)
         return Figure(
             largest(changes.values()),
             f"the largest change from the baseline ({name})",
             [f"This model leaks more than the one recorded in {self.baseline}."],
-            [f"Compared on the same records, over {len(changes)} figures."],
+            [f"Compared on the same records, over {len(changes)} figures.{left_out}"],
             list(attack_checks(results.membership)),
             worst=name,
         )

@@ -164,6 +164,11 @@ class Evidence:
             return [stats.logp for stats in self.target]
         return [target.logp - base.logp for target, base in zip(self.target, self.base, strict=True)]
 
+    @property
+    def shift(self) -> float:
+        """The root mean square of the `gains`, which says how far fine-tuning has moved the model."""
+        return float(np.sqrt(np.mean(np.concatenate(self.gains) ** 2)))
+
     @cached_property
     def spans(self) -> list[Span]:
         """Each record's ids and selected positions, cut to one context's length around where the selection begins."""

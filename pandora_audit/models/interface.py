@@ -33,6 +33,26 @@ GradientSink = Callable[[int, int, "Tensor"], None]
 """Receives a weight's index, an offset into its numbers, and their gradient, which it may overwrite."""
 
 
+@dataclass(frozen=True, repr=False)
+class Lesson:
+    """A span for a student to be fitted on, and what its teacher says of the tokens at the span's positions."""
+
+    span: Span
+    teacher: TokenStats
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a student is fitted."""
+
+    shift: float
+    """The root mean square of the teacher's log-probabilities minus the base's. Step sizes follow it."""
+    epochs: int
+    seed: int
+    progress: Callable[[int, int], None]
+    """Called with the steps done and the steps in all."""
+
+
 @dataclass(frozen=True)
 class Description:
     """What is known of a model without importing torch."""
@@ -138,9 +158,9 @@ class ShowingWeights(Protocol):
         """Returns how the weights differ from the base's, in at most `rank` directions for each linear layer."""
 
     def update_gradients(
-        self, updates: "Sequence[Update]", last: int, spans: Sequence[Span], *, strength: float
+        self, updates: "Sequence[Update]", spans: Sequence[Span], *, strength: float
     ) -> "Generator[GradientBatch, None, None]":
-        """Yields the gradients of each span's summed loss along the `last` updates, with all applied at `strength`."""
+        """Yields the gradients of each span's summed loss along the updates that are read, with all at `strength`."""
 
     def input_gradients(self, spans: Sequence[Span]) -> "Iterator[tuple[int, Tensor]]":
         """Yields each span's index, and the gradient of its mean loss by its input embeddings."""
@@ -157,7 +177,10 @@ class ShowingWeights(Protocol):
 
 @runtime_checkable
 class Tunable(Protocol):
-    """Can be trained further."""
+    """Can be trained further, so that a student on it imitates another model."""
 
-    def tuned(self, spans: Sequence[Span], log_probs: Sequence[Floats], *, epochs: int, seed: int) -> Scoring:
-        """Returns a copy with a fresh adapter, fitted to give each span's tokens these log-probabilities."""
+    def imitate(self, lessons: Sequence[Lesson], sequences: Sequence[Ints], fit: Fit) -> list[Floats]:
+        """Fits a fresh adapter on the lessons, and returns its log-probabilities of the tokens of each sequence.
+
+        They start at the second token. NaN stands for a token in an opening that many sequences share.
+        """

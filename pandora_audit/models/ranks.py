@@ -38,18 +38,18 @@ class Ranks:
             distributed.barrier()
 
     def update_gradients(
-        self, target: Any, updates: Sequence[Update], last: int, spans: Sequence[Span], *, strength: float
+        self, target: Any, updates: Sequence[Update], spans: Sequence[Span], *, strength: float
     ) -> Generator[GradientBatch, None, None]:
         """On rank 0, yields what `target.update_gradients` would, with every rank working on its share."""
         order, size = np.argsort([places[-1] for _, places in spans], kind="stable"), self.size
         shares = [order[rank::size] for rank in range(size)]
-        job = {"model": target.name, "layers": [each.layer for each in updates], "last": last, "strength": strength}
-        changes = [(each.basis, each.change) for each in updates]
+        job = {"model": target.name, "layers": [(each.layer, each.expert) for each in updates], "strength": strength}
+        changes = [pair for each in updates for pair in ((each.basis, each.change), each.read)]
         for rank in self._others:
             own = [(torch.tensor(spans[place][0]), torch.tensor(spans[place][1])) for place in shares[rank]]
             _send(rank, job, changes + own)
         streams = {rank: _messages_from(rank) for rank in self._others}
-        streams[0] = target.update_gradients(updates, last, [spans[place] for place in shares[0]], strength=strength)
+        streams[0] = target.update_gradients(updates, [spans[place] for place in shares[0]], strength=strength)
         while streams:
             for rank in sorted(streams):
                 if batch := next(streams[rank], None):
@@ -60,10 +60,11 @@ class Ranks:
     def serve(self, models: Mapping[str, ShowingWeights]) -> None:
         """On the other ranks, takes gradients of the model that rank 0 names, until it calls `dismiss`."""
         for job, pairs in _messages_from(0):
-            updates = [Update(layer, *pair) for layer, pair in zip(job["layers"], pairs, strict=False)]
-            spans = [(ids.numpy(), places.numpy()) for ids, places in pairs[len(updates) :]]
+            parts = zip(job["layers"], pairs[::2], pairs[1::2], strict=False)
+            updates = [Update(layer, expert, basis, change, read) for (layer, expert), (basis, change), read in parts]
+            spans = [(ids.numpy(), places.numpy()) for ids, places in pairs[2 * len(updates) :]]
             model = models[job["model"]]
-            for places, gradients in model.update_gradients(updates, job["last"], spans, strength=job["strength"]):
+            for places, gradients in model.update_gradients(updates, spans, strength=job["strength"]):
                 _send(0, places, gradients)
             _send(0, None, [])
 
@@ -83,7 +84,9 @@ def _every_rank_alive() -> Iterator[None]:
 
 def _send(rank: int, header: Any, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Sends JSON and safetensors, since torch's own object messages are pickles. A header of None ends a stream."""
-    tensors = {f"{index}.{side}": pair[side].contiguous() for index, pair in enumerate(pairs) for side in (0, 1)}
+    tensors = {
+        f"{index}.{side}": pair[side].contiguous().clone() for index, pair in enumerate(pairs) for side in (0, 1)
+    }
     parts = [json.dumps(header).encode(), save(tensors)]
     with _every_rank_alive():
         distributed.send(torch.tensor([len(part) for part in parts]), rank)

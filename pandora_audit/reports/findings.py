@@ -8,7 +8,8 @@ from pandora_audit.extraction.results import Extraction
 from pandora_audit.extraction.secrets.results import Secrets
 from pandora_audit.reports.risk import people_at_risk
 from pandora_audit.reports.schema import AttackFinding, Curve, ExtractionFinding, Findings, Histogram
-from pandora_audit.stats.estimate import Floats
+from pandora_audit.stats.estimate import Floats, largest
+from pandora_audit.stats.roc import DEFAULT_FPR
 
 _EXPOSED_ROWS = 10
 _BINS = 24
@@ -55,6 +56,7 @@ def _attack(overall: Membership) -> AttackFinding:
     tpr, low, high = (each.round(5).tolist() for each in result.roc.band(fprs))
     scores = np.concatenate([result.member_scores, result.holdout_scores])
     edges = np.histogram_bin_edges(scores, _BINS, tuple(np.quantile(scores, [0.002, 0.998])))
+    without_members = [each.without_members for each in overall.readings if each.without_members]
     return AttackFinding(
         access=result.access,
         auc=overall.auc,
@@ -67,6 +69,8 @@ def _attack(overall: Membership) -> AttackFinding:
         ),
         most_exposed=result.most_exposed(_EXPOSED_ROWS),
         weights_read=result.weights_read,
+        auc_without_members=largest(roc.auc for roc in without_members) if without_members else None,
+        tpr_without_members=largest(roc.tpr(DEFAULT_FPR) for roc in without_members) if without_members else None,
     )
 
 

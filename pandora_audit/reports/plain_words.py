@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.gates.secrets import guess_in_words, recited_kinds, secrets_basis
 from pandora_audit.gates.verdict import GateResult, Verdict
 from pandora_audit.gates.wording import counted, odds, percent, round_percent
@@ -13,7 +14,7 @@ HEADLINES = {
     "inconclusive": "Not cleared for release: the audit could not decide",
     None: "Not cleared for release: this run did not apply its gates",
 }
-ATTACKERS = {
+_ATTACKERS = {
     "logprobs": "can query the model and see how likely it finds each word",
     "logits": "can query the model and see its full scores for every possible next word",
     "weights": "has a copy of the model's weights",
@@ -118,6 +119,26 @@ def _allowance(gates: list[GateResult], rows: int) -> list[str]:
         f"Staying below it still allows {round(gate.limit * rows):,} of your {rows:,} rows."
         for gate in gates[:1]
     ]
+
+
+def attacker(target: Findings) -> list[str]:
+    """Returns what the attacks that were run take someone to hold."""
+    ran = {label.split()[0] for label in target.attacks}
+    base = ", and has the model it was trained from" if target.base else ""
+    lines = [
+        f"Someone who {_ATTACKERS[target.access]}{base}.",
+        "They hold the record in question, or what comes before a part of it.",
+    ]
+    if ran & {"mimic", "update_trace"}:
+        lines.append("They also hold many other records of the same kind, some of which were trained on.")
+    if any(ATTACKS[name].learns for name in ran & ATTACKS.keys()):
+        lines.append("The attacks that learn are told, for most of the other audited records, which were trained on.")
+    if found := next((each.tpr_without_members for each in target.attacks.values() if each.tpr_without_members), None):
+        lines.append(
+            f"With the weights but no other training record, they pick out {percent(found.value)} of the records "
+            "while wrongly flagging 1 in 100."
+        )
+    return lines
 
 
 def not_tested(report: Report) -> list[str]:

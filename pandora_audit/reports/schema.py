@@ -37,6 +37,9 @@ class AttackFinding(Stored):
     histogram: Histogram
     most_exposed: list[str]
     weights_read: float | None = None
+    auc_without_members: Estimate | None = None
+    """For an attack on the update: the figure of an attacker who has only holdout records to learn from."""
+    tpr_without_members: Estimate | None = None
 
 
 class ExtractionFinding(Stored):

@@ -42,10 +42,12 @@ def comparison(report: Report) -> Table:
 
 
 def attacks(target: Findings) -> Table:
-    rows = sorted(target.attacks.items(), key=lambda pair: -pair[1].auc.value)
-    return [["Attack", "Needs", "AUC", "TPR at 1% FPR"]] + [
-        [name, each.access, AUC.bounded(each.auc), SHARE.bounded(each.tpr)] for name, each in rows
-    ]
+    rows = [["Attack", "Needs", "AUC", "TPR at 1% FPR"]]
+    for name, each in sorted(target.attacks.items(), key=lambda pair: -pair[1].auc.value):
+        rows.append([name, each.access, AUC.bounded(each.auc), SHARE.bounded(each.tpr)])
+        if (auc := each.auc_without_members) and (tpr := each.tpr_without_members):
+            rows.append([f"{name}, knowing no members", each.access, AUC.bounded(auc), SHARE.bounded(tpr)])
+    return rows
 
 
 def canaries(target: Findings) -> Table:

@@ -8,6 +8,7 @@ from pandora_audit import GateError, assert_auc_below
 from pandora_audit.attacks.gradient_store import GradientStore
 from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.attacks.trace import trace_scores
+from pandora_audit.attacks.trace_reach import Reach
 from pandora_audit.models.kernels import product
 from pandora_audit.stats.folds import cross_fit
 from pandora_audit.stats.roc import Roc
@@ -47,7 +48,7 @@ def test_a_long_shared_opening_is_run_once_at_no_cost_to_the_trace(world, monkey
     module.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
     shared = audit.membership("update_trace").auc.value
     assert sum(lengths) < 200 * 50
-    monkeypatch.setattr("pandora_audit.models.local.updates._SHARED_TOKENS", 1000)
+    monkeypatch.setattr("pandora_audit.models.local.update_gradients._SHARED_TOKENS", 1000)
     unshared = world.leaky.audit(target=module, members=members, holdout=holdout).membership("update_trace").auc.value
     assert shared > max(0.62, unshared - 0.03)
 
@@ -82,7 +83,8 @@ def test_the_update_and_its_gradients_are_what_autograd_gives(world, light):
     ids = torch.tensor(tiny.encode(world.few[:1]))
     (halfway(ids, labels=ids).loss * (ids.shape[1] - 1)).backward()
     spans = [(ids[0].numpy(), np.arange(1, ids.shape[1])), (ids[0].numpy(), np.arange(1, 9))]
-    [(places, gradients)] = light.inputs.models.target.update_gradients(updates, len(updates), spans, strength=0.5)
+    updates = Reach(depth=1).marked(updates)
+    [(places, gradients)] = light.inputs.models.target.update_gradients(updates, spans, strength=0.5)
     for update, gradient in zip(updates, gradients, strict=True):
         expected = halfway.get_submodule(update.layer.lstrip(".")).weight.grad
         for ours, side in zip(gradient, [(expected @ update.basis).T, update.outputs.T @ expected], strict=True):
@@ -106,7 +108,7 @@ def test_an_update_that_cannot_be_traced_is_never_dropped_silently(world):
 @pytest.mark.parametrize("name", ["update_trace", "ensemble"])
 def test_two_halves_of_a_holdout_average_chance(world, name):
     evidence = world.light_lora.audit(members=world.unseen[:150], holdout=world.unseen[150:300]).readings[0].evidence
-    learner, aucs = ATTACKS[name].run(evidence, **ATTACKS[name].options({})), []
+    learner, aucs = ATTACKS[name].outcome(evidence, np.arange(300), ATTACKS[name].options({})), []
     for seed in range(20):
         labels = np.random.default_rng(seed).permutation(300) < 150
         scores = cross_fit(learner, labels, np.arange(300), seed=seed)

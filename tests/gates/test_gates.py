@@ -123,7 +123,7 @@ def test_a_missing_or_incomparable_baseline_never_passes(world, steady, baseline
         (steady(reference=world.leaky.target), baseline, "another `reference`"),
         (steady(attacks={"min_k": {"k": 0.5}}), baseline, "another `attacks`"),
         (steady(data={"loss": "all"}), baseline, "another `loss`"),
-        (steady(access="logits"), baseline, r"other attacks \(update_trace\)"),
+        (steady(access="logits"), baseline, r"other attacks \(served_ensemble, update_trace\)"),
     ]:
         with pytest.raises(GateError, match=f"(?s)^INCONCLUSIVE.*{reason}"):
             assert_no_regression(subject, path)
@@ -134,6 +134,20 @@ def test_a_baseline_that_records_no_settings_still_compares(steady, baseline, tm
     del content["targets"]["safe"]["settings"]
     (tmp_path / "first.json").write_text(json.dumps(content))
     assert assert_no_regression(steady(), tmp_path / "first.json").value == 0
+
+
+def test_a_baseline_from_before_mimic_compares_on_the_attacks_that_it_has(steady, tmp_path):
+    audit, path = steady(), tmp_path / "first.json"
+    results = audit.results(replace(REQUEST, variants={"ensemble": {}}))
+    attacks = {**results.membership.attacks, **results.variants}
+    assert attacks["ensemble"].access == "logprobs"
+    del attacks["mimic"], attacks["served_ensemble"]
+    entry = entry_of(replace(results, membership=replace(results.membership, results=attacks)))
+    path.write_text(json.dumps({"format": 1, "targets": {"safe": entry.model_dump(exclude={"stacked"})}}))
+    gate = RegressionGate(baseline=str(path))
+    figure = gate.read(audit.results(gate.request), None)
+    assert assert_no_regression(audit, path).value == 0
+    assert all(word in figure.basis[0] for word in ("The baseline lacks", "mimic", "served_ensemble"))
 
 
 def test_a_baseline_of_the_papers_window_is_compared_on_that_window(world, tmp_path):

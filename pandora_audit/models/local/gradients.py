@@ -13,11 +13,30 @@ from pandora_audit.models.kernels import BITS_PER_NAT, Product
 from pandora_audit.models.local.batching import batch_tokens, in_batches, padded
 from pandora_audit.models.local.network import Network
 
+_HUBER_REACH = 2.0
+_FIRST_CHOICE_WEIGHT = 0.5
 _PIECE_NUMBERS = {True: 1 << 19, False: 1 << 25}  # on a CPU, a piece stays in the processor's cache
 
 
-def forward_with_slope(network: Network, spans: Sequence[Span], past: Any = None) -> tuple[Tensor, Tensor]:
-    """Returns a batch's hidden states, and the gradient by them of each record's summed loss."""
+def forward_with_slope(
+    network: Network, spans: Sequence[Span], past: Any = None, wanted: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns a batch's hidden states, and the gradient by them of each record's summed loss.
+
+    The loss is the cross-entropy, unless `wanted` gives each scored token's log-probability and that of the first
+    choice. Then it is the Huber loss of the differences from those, which turns linear at twice their mean size.
+    """
+    hidden, scored, targets = forward(network, spans, past)
+    size = network.chunk_tokens
+    aims = [None] * len(targets.split(size)) if wanted is None else wanted.split(size)
+    chunks = zip(hidden.detach()[scored].split(size), targets.split(size), aims, strict=True)
+    slope = torch.zeros_like(hidden)
+    slope[scored] = torch.cat([_head_slope(network, *chunk) for chunk in chunks]).to(slope)
+    return hidden, slope
+
+
+def forward(network: Network, spans: Sequence[Span], past: Any) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+    """Returns a batch's hidden states, the index of those that predict a scored token, and those tokens."""
     ids = padded([sequence[: places[-1] + 1] for sequence, places in spans])
     hidden = (
         network.resume(ids[:, :-1], network.branch(past, len(ids)))[0]
@@ -26,28 +45,43 @@ def forward_with_slope(network: Network, spans: Sequence[Span], past: Any = None
     )
     rows = torch.cat([torch.full((len(places),), row) for row, (_, places) in enumerate(spans)])
     places = torch.cat([torch.tensor(places) for _, places in spans])
-    size = network.chunk_tokens
-    chunks = zip(hidden.detach()[rows, places - 1].split(size), ids[rows, places].split(size), strict=True)
-    slope = torch.zeros_like(hidden)
-    slope[rows, places - 1] = torch.cat([_head_slope(network, *chunk) for chunk in chunks]).to(slope)
-    return hidden, slope
+    return hidden, (rows, places - 1), ids[rows, places]
 
 
-def _head_slope(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+def _head_slope(network: Network, hidden: Tensor, targets: Tensor, wanted: Tensor | None) -> Tensor:
     if not network.tiled:
-        logits = network.logits(hidden.requires_grad_())
-        loss = torch.nn.functional.cross_entropy(logits, targets.to(logits.device), reduction="sum")
-        return torch.autograd.grad(loss, hidden)[0]
-    # softmax(logits) @ W - W[target], with the softmax normalised as the tiles go by.
+        log_probs = network.logits(hidden.requires_grad_()).log_softmax(1)
+        choices = torch.stack([targets.to(log_probs.device), log_probs.argmax(1)], 1)
+        found = log_probs.gather(1, choices)
+        return torch.autograd.grad(found, hidden, -_pulls(found.detach(), choices, wanted))[0]
+    # For each choice, softmax(logits) @ W - W[choice], with the softmax normalised as the tiles go by.
     weight: Tensor = network.head.weight
+    bias = network.head.bias
     top = torch.full((len(hidden), 1), -torch.inf, device=weight.device)
     mass, expected = torch.zeros_like(top), torch.zeros(hidden.shape, device=weight.device)
+    choices = targets.to(weight.device)[:, None].repeat(1, 2)
     for words, logits in network.logit_tiles(hidden):
         previous, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
+        if wanted is not None:
+            overtaken = (top > previous)[:, 0]
+            choices[overtaken, 1] = words.start + logits[overtaken].argmax(1)
         weights, rescale = _exp_(logits.sub_(top)), (previous - top).exp()
         mass = mass * rescale + weights.sum(1, keepdim=True)
         expected.mul_(rescale).add_(network.product(weights.to(weight.dtype), weight[words].T))
-    return expected / mass - weight[targets]
+    rows = weight[choices].float()  # (tokens, 2, width)
+    found = (rows @ hidden.to(rows)[..., None])[..., 0] + (0 if bias is None else bias[choices]) - top - mass.log()
+    pulls = _pulls(found, choices, wanted)
+    return (pulls[..., None] * ((expected / mass)[:, None] - rows)).sum(1)
+
+
+def _pulls(found: Tensor, choices: Tensor, wanted: Tensor | None) -> Tensor:
+    """Returns how hard the loss pulls up the log-probabilities of each true token and of each first choice."""
+    if wanted is None:
+        return torch.tensor([1.0, 0.0]).to(found).expand_as(found)
+    errors = wanted.to(found) - found
+    pulls = (errors / (_HUBER_REACH * errors[:, 0].abs().mean())).clamp(-1, 1).nan_to_num()
+    pulls[:, 1] *= _FIRST_CHOICE_WEIGHT * (choices[:, 0] != choices[:, 1])
+    return pulls
 
 
 def input_gradients(network: Network, spans: Sequence[Span]) -> Iterator[tuple[int, Tensor]]:

@@ -14,7 +14,17 @@ import numpy as np
 
 from pandora_audit.errors import InputError, NotMeasurableError, printable
 from pandora_audit.models.decoding import Decoding
-from pandora_audit.models.interface import FULL_WEIGHTS, Description, GradientSink, Scored, Scoring, Size, Span
+from pandora_audit.models.interface import (
+    FULL_WEIGHTS,
+    Description,
+    Fit,
+    GradientSink,
+    Lesson,
+    Scored,
+    Scoring,
+    Size,
+    Span,
+)
 from pandora_audit.models.local import tokenizer as tokenizers
 from pandora_audit.models.local.checkpoint import Checkpoint
 from pandora_audit.models.local.lineage import verify_base
@@ -196,11 +206,11 @@ class Model(Scoring):
         return find_updates(lambda: self.network, lambda: base.network, rank=rank)
 
     def update_gradients(
-        self, updates: "Sequence[Update]", last: int, spans: Sequence[Span], *, strength: float
+        self, updates: "Sequence[Update]", spans: Sequence[Span], *, strength: float
     ) -> "Generator[GradientBatch, None, None]":
-        from pandora_audit.models.local.updates import update_gradients
+        from pandora_audit.models.local.update_gradients import update_gradients
 
-        return update_gradients(self.network, updates, last, spans, strength=strength)
+        return update_gradients(self.network, updates, spans, strength=strength)
 
     def input_gradients(self, spans: Sequence[Span]) -> "Iterator[tuple[int, Tensor]]":
         from pandora_audit.models.local.gradients import input_gradients
@@ -221,11 +231,11 @@ class Model(Scoring):
         with self.network.perturbed(noise, seed=seed):
             yield from self.score(sequences)
 
-    def tuned(self, spans: Sequence[Span], log_probs: Sequence[Floats], *, epochs: int, seed: int) -> "Model":
-        from pandora_audit.models.local import loading, tuning
+    def imitate(self, lessons: Sequence[Lesson], sequences: Sequence[Ints], fit: Fit) -> list[Floats]:
+        from pandora_audit.models.local.student import imitate
 
-        student = tuning.fit_adapter(loading.load(self.spec), spans, log_probs, epochs=epochs, seed=seed)
-        return Model(ModelSpec(Live(student), self.spec.options, self.tokenizer, self.spec))
+        with self.network.running(gradients=True) as network:
+            return imitate(network, lessons, sequences, fit)
 
 
 def _reduced_matmuls() -> list[str]:

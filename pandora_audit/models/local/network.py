@@ -6,8 +6,8 @@ against the model's own forward pass before it is used.
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from pandora_audit.errors import InputError, NotMeasurableError
 from pandora_audit.models.kernels import accelerated, matrix_product
+from pandora_audit.models.local.layers import linear_layers, matrix_layers
 from pandora_audit.models.local.precision import exact_4bit
 
 TILE_TOKENS = 1024
@@ -87,6 +88,35 @@ class Network:
                 f"{self.name} is partly offloaded, so not all its weights can be reached. Use a larger device."
             )
         return weights
+
+    @cached_property
+    def layers(self) -> dict[str, Any]:
+        """The linear layers and `FusedExperts` by name. A router that returns its choices as well is left out."""
+        found = matrix_layers(self.module).items()
+        return {name: layer for name, layer in found if self._output_shapes.get(name, ()) is not None}
+
+    def keeps_records_apart(self, name: str) -> bool:
+        """Returns whether a layer sees a batch record by record. An expert sees the tokens all mixed."""
+        return (self._output_shapes.get(name) or ())[:-2] == (2,)
+
+    @cached_property
+    def _output_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """The shape that each linear layer gives on a batch of two, or None if it gives no single tensor."""
+        shapes = {}
+
+        def note(name: str, layer: Any, inputs: Any, output: Any) -> None:
+            shapes[name] = tuple(output.shape) if isinstance(output, Tensor) else None
+
+        with self._evaluating(), exact_4bit(self.module), torch.no_grad(), ExitStack() as stack:
+            for name, layer in linear_layers(self.module).items():
+                stack.enter_context(layer.register_forward_hook(partial(note, name)))
+            self.hidden(self._probe.repeat(2, 1))
+        return shapes
+
+    @property
+    def is_activated_lora(self) -> bool:
+        """Whether its adapter switches on by what it finds in the input, as aLoRA does."""
+        return bool(getattr(getattr(self.module, "active_peft_config", None), "alora_invocation_tokens", None))
 
     @cached_property
     def length_switch(self) -> int | None:
@@ -189,10 +219,7 @@ class Network:
     def resumes(self) -> bool:
         """Whether `resume` and `branch` work on this model."""
         adapter = getattr(self.module, "active_peft_config", None)
-        # aLoRA switches on by what it finds in its input, and a length switch goes by the input's length.
-        if self.length_switch or any(
-            getattr(adapter, key, None) for key in ("is_prompt_learning", "alora_invocation_tokens")
-        ):
+        if self.length_switch or self.is_activated_lora or getattr(adapter, "is_prompt_learning", None):
             return False
         try:
             with torch.no_grad():

@@ -91,8 +91,26 @@ def _summarise_chunk(network: Network, hidden: Tensor, targets: Tensor) -> Float
 
 def _summarise_tile(logits: Tensor, columns: Tensor) -> Tensor:
     """Returns the true token's logit if it is in this tile, the top logit, and M_0, M_1 and M_2 with g in bits."""
-    true_logit = logits.gather(1, columns.to(logits.device).clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
-    top_logit = logits.amax(1)
-    gaps = logits.sub_(top_logit[:, None]).mul_(BITS_PER_NAT)
+    true_logit, top_logit, gaps = _gaps(logits, columns)
     terms = gaps.exp2()
     return torch.stack([true_logit, top_logit, terms.sum(1), terms.mul_(gaps).sum(1), terms.mul_(gaps).sum(1)])
+
+
+def true_log_probs(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
+    """Returns the first column of what `summarise` does, for less work."""
+    found = []
+    for states, tokens in zip(hidden.split(network.chunk_tokens), targets.split(network.chunk_tokens), strict=True):
+        tiles = []
+        for words, logits in network.logit_tiles(states):
+            true_logit, top_logit, gaps = _gaps(logits, tokens - words.start)
+            tiles.append(torch.stack([true_logit, top_logit + gaps.exp2_().sum(1).log()]))
+        true_logits, normalisers = torch.stack(tiles, 1).cpu()
+        found.append(true_logits.gather(0, tokens[None] // network.word_tiles[0].stop)[0] - normalisers.logsumexp(0))
+    return torch.cat(found)
+
+
+def _gaps(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the true token's logit if it is in this tile, the top logit, and g in bits, which overwrites the tile."""
+    true_logit = logits.gather(1, columns.to(logits.device).clamp(0, logits.shape[1] - 1)[:, None])[:, 0]
+    top_logit = logits.amax(1)
+    return true_logit, top_logit, logits.sub_(top_logit[:, None]).mul_(BITS_PER_NAT)

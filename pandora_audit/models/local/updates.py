@@ -1,33 +1,31 @@
-"""What fine-tuning changed in each linear layer, and each record's gradient in the same directions.
+"""What fine-tuning changed in each linear layer and each expert.
 
 Everything is read from the weights in effect, target minus base, so an adapter and its merged model give one answer.
 """
 
 import re
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from pandora_audit.models.interface import Span
-from pandora_audit.models.local.batching import batch_tokens, by_opening, in_batches
-from pandora_audit.models.local.gradients import forward_with_slope
-from pandora_audit.models.local.layers import innermost, linear_layers, without_wrapper
+from pandora_audit.models.local.layers import FusedExperts, innermost, widths, without_wrapper
 from pandora_audit.models.local.network import Network
 from pandora_audit.models.local.precision import can_widen, widened
-from pandora_audit.models.update import Changes, GradientBatch, Update
+from pandora_audit.models.update import Changes, Update
 
 _SPARE_DIRECTIONS = 8
 ROUNDING = 1e-6
 _SAMPLED_VALUES = 1 << 16
-_SHARED_TOKENS = 64
 
-Sketches = dict[str, tuple[Tensor, int]]
-"""For each weight by name: a few numbers that change when it does, and its size."""
+Name = tuple[str, int | None]
+"""The name of a layer or a weight, and which of its experts is meant, if it holds several."""
+
+Sketches = dict[Name, tuple[Tensor, int]]
+"""For each weight: a few numbers that change when it does, and its size."""
 
 
 def find_updates(target: Callable[[], Network], base: Callable[[], Network], *, rank: int) -> Changes:
@@ -43,7 +41,7 @@ def find_updates(target: Callable[[], Network], base: Callable[[], Network], *, 
     for name, weight in _weights(target()):
         if name in bases:
             basis, before = bases[name]
-            updates.append(Update(name, basis, (weight @ basis.to(weight)).cpu() - before))
+            updates.append(Update(*name, basis, (weight @ basis.to(weight)).cpu() - before))
     return Changes(updates, count_changed(ours, theirs, ROUNDING))
 
 
@@ -66,13 +64,13 @@ def _differ(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
 
 
 def _sample_other_weights(network: Network) -> Sketches:
-    """Returns a sample of each weight outside the linear layers: embeddings, norms, the head, fused experts."""
-    linear = {id(weight) for layer in linear_layers(network.module).values() for weight in layer.parameters()}
-    found = {}
+    """Returns a sample of each weight outside the linear layers: embeddings, norms, routers, the head."""
+    linear = {id(weight) for layer in network.layers.values() for weight in layer.parameters()}
+    found: Sketches = {}
     for name, weight in without_wrapper(network.module).named_parameters():
         if id(weight) not in linear and "original_module" not in name and not weight.is_meta:
             sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED_VALUES | 1].float().cpu()
-            found[re.sub(r"\.(modules_to_save\.[^.]+|base_layer)", "", name)] = sample, weight.numel()
+            found[re.sub(r"\.(modules_to_save\.[^.]+|base_layer)", "", name), None] = sample, weight.numel()
     return found
 
 
@@ -95,82 +93,25 @@ def _leading_directions(sketch: Tensor, rank: int) -> Tensor:
     return directions[:rank].T.contiguous()  # type: ignore[no-any-return]
 
 
-def _weights(network: Network) -> Iterator[tuple[str, Tensor]]:
+def _weights(network: Network) -> Iterator[tuple[Name, Tensor]]:
     with network.running():
-        for name, layer in linear_layers(network.module).items():
-            yield name, _weight_in_effect(layer, network)
+        for name, layer in network.layers.items():
+            if isinstance(layer, FusedExperts):
+                yield from (((name, expert), weight) for expert, weight in enumerate(layer.in_effect()))
+            else:
+                yield (name, None), _weight_in_effect(layer, network)
 
 
 def _weight_in_effect(layer: Any, network: Network) -> Tensor:
     """Returns a layer's (out, in) weight. For a wrapped or quantised layer, that is its output on the identity."""
     if type(layer) in (torch.nn.Linear, Conv1D) and not layer.weight.is_meta:
         return (layer.weight.T if type(layer) is Conv1D else layer.weight).float()  # type: ignore[no-any-return]
-    inner = innermost(layer)
-    width = inner.weight.shape[0] if isinstance(inner, Conv1D) else inner.in_features
+    inner, width = innermost(layer), widths(layer)[0]
+    switched_on = {"alora_offsets": [width + 1]} if network.is_activated_lora and layer is not inner else {}
     device = network.device if inner.weight.is_meta else inner.weight.device
     # Half precision would round a slight adapter away as it is added to the weight beneath.
     exact = can_widen(layer)
     identity = torch.eye(width + 1, width, device=device, dtype=torch.float32 if exact else network.module.dtype)
     with widened(layer) if exact else nullcontext():
-        outputs: Tensor = layer(identity[None])[0].float()
+        outputs: Tensor = layer(identity[None], **switched_on)[0].float()
     return (outputs[:-1] - outputs[-1]).T  # the last row is the bias alone
-
-
-def update_gradients(
-    network: Network, updates: Sequence[Update], last: int, spans: Sequence[Span], *, strength: float
-) -> Generator[GradientBatch, None, None]:
-    """Yields the gradients of each record's summed loss by both `sides` of the `last` few updates.
-
-    All `updates` are applied at `strength`. The backward pass stops at the earliest layer that is read.
-    """
-    read, layers = updates[-last:], linear_layers(network.module)
-    wanted = {update.layer: update.outputs.to(network.device) for update in read}
-    taps: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
-
-    def weaken(name: str, basis: Tensor, excess: Tensor, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        projected = network.product(inputs[0], basis.to(inputs[0]))  # (batch, length, rank)
-        output = _subtract(output, projected, excess.to(output))
-        if name in wanted and name not in taps:
-            taps[name] = inputs[0].detach(), projected.detach(), output.requires_grad_()
-        return output
-
-    def work(group: list[Span], past: Any, batch: list[int]) -> list[tuple[Tensor, Tensor]]:
-        taps.clear()
-        hidden, slope = forward_with_slope(network, [group[place] for place in batch], past)
-        # A layer that sees tokens out of their batch, as an expert does, cannot be read record by record.
-        usable = [name for name, (inputs, _, _) in taps.items() if inputs.shape[:-2] == (len(batch),)]
-        slopes = torch.autograd.grad(hidden, [taps[name][2] for name in usable], slope, materialize_grads=True)
-        found = {}
-        for name, each in zip(usable, slopes, strict=True):
-            inputs, projected, each = taps[name][0].float(), taps[name][1].float(), each.float()
-            found[name] = (projected.mT @ each).cpu(), ((each @ wanted[name].to(each)).mT @ inputs).cpu()
-        taps.clear()
-        return [found.get(update.layer) or _no_gradients(update, len(batch)) for update in read]
-
-    # A long opening that many records share adds little that tells them apart, so it is run once and held fixed.
-    sequences = [ids[: places[-1] + 1] for ids, places in spans]
-    with network.running(gradients=True), ExitStack() as stack:
-        groups = list(by_opening(network, sequences, _SHARED_TOKENS))
-        for update in updates:
-            basis, excess = update.basis.T.contiguous(), (1 - strength) * update.change
-            hook = partial(weaken, update.layer, basis.to(network.device), excess.to(network.device))
-            stack.enter_context(layers[update.layer].register_forward_hook(hook))
-        for shared, members in groups:
-            with torch.no_grad():
-                past = network.resume(torch.tensor(sequences[members[0]][None, :shared]))[1] if shared else None
-            group = [(ids[shared:], places[places > shared] - shared) for ids, places in (spans[i] for i in members)]
-            lengths = [int(places[-1]) + shared // 8 for _, places in group]
-            for batch, found in in_batches(
-                lengths, batch_tokens(network.device), partial(work, group, past), network.length_switch
-            ):
-                yield [members[place] for place in batch], found
-
-
-def _subtract(output: Tensor, projected: Tensor, excess: Tensor) -> Tensor:
-    rows = torch.addmm(output.flatten(0, -2), projected.flatten(0, -2).to(output), excess.T, alpha=-1)
-    return rows.view(output.shape)
-
-
-def _no_gradients(update: Update, records: int) -> tuple[Tensor, Tensor]:
-    by_output, by_input = (torch.zeros(records, *side.shape) for side in update.sides)
-    return by_output, by_input

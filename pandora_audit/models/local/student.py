@@ -1,0 +1,221 @@
+"""Fits a low-rank adapter so that a base gives the log-probabilities that a teacher gave.
+
+The adapter lives in forward hooks, so the base is neither copied nor changed, and may be quantised. Each layer's part
+is scaled by the size of its inputs and by its effect on the output, so that one learning rate suits every model.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pandora_audit.errors import NotMeasurableError
+from pandora_audit.models.interface import Fit, Lesson, Span
+from pandora_audit.models.local.batching import batch_tokens, by_opening, in_batches
+from pandora_audit.models.local.gradients import forward, forward_with_slope
+from pandora_audit.models.local.layers import FusedExperts, widths
+from pandora_audit.models.local.network import Network
+from pandora_audit.models.local.scoring import true_log_probs
+from pandora_audit.stats.estimate import Floats, Ints
+
+_RANK = 16
+_STEP_TOKENS = 256
+_FEWEST_STEPS = 100  # where there are so many records
+_GROWTH = 0.5
+_POWER = 1.0
+_FIRST_DISTANCE = 0.003
+_RATE_OF_A = 1.2  # as a multiple of B's
+_BETAS = (0.7, 0.99)
+_WARM_UP = 0.02
+_GAUGE_STEPS = 4
+_LEAST_EFFECT = 0.01  # as a share of the median layer's, so that no step on an idle layer is huge
+_SHARED_TOKENS = 12
+_OPENINGS_HELD = 4
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class _Opening:
+    """Tokens that many sequences start with. The base reads them once, and the student goes on from there."""
+
+    length: int = 0
+    past: Any = None
+
+    def after(self, span: Span) -> Span:
+        ids, places = span
+        return ids[self.length :], places[places > self.length] - self.length
+
+
+@dataclass(frozen=True, repr=False)
+class _Step:
+    opening: _Opening
+    spans: list[Span]
+    wanted: list[Tensor]
+    """For each span, the teacher's (tokens, 2) log-probabilities of the true token and of its first choice."""
+
+
+@dataclass(frozen=True, repr=False)
+class _Adapter:
+    """Adds `scale * B A x` to a layer's output."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+    def __call__(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        narrow = inputs[0].flatten(0, -2).to(output) @ self.a.to(output).T
+        return torch.addmm(output.flatten(0, -2), narrow, self.b.to(output).T, alpha=self.scale).view(output.shape)
+
+
+def imitate(network: Network, lessons: Sequence[Lesson], sequences: Sequence[Ints], fit: Fit) -> list[Floats]:
+    """Returns the fitted student's log-probabilities of each sequence. Call it inside `network.running`."""
+    taught = [ids[: places[-1] + 1] for ids, places in (each.span for each in lessons)]
+    openings = _openings(network, [*taught, *sequences])
+    rng = np.random.default_rng(fit.seed)
+    steps = [step for _ in range(fit.epochs) for step in _steps(network, lessons, openings[: len(lessons)], rng)]
+    adapters, done = _new_adapters(network, steps[:_GAUGE_STEPS], fit), count(1)
+    with ExitStack() as stack:
+        for name, adapter in adapters.items():
+            stack.enter_context(network.layers[name].register_forward_hook(adapter))
+        for _ in _fitting(network, list(adapters.values()), steps):
+            fit.progress(next(done), len(steps) + len(sequences))
+        found = {}
+        for index, log_probs in _scored(network, sequences, openings[len(lessons) :]):
+            found[index] = log_probs
+            fit.progress(next(done), len(steps) + len(sequences))
+    return [found[index] for index in range(len(sequences))]
+
+
+@torch.no_grad()
+def _openings(network: Network, sequences: Sequence[Ints]) -> list[_Opening]:
+    """Returns each sequence's opening. Only the commonest few are held, and the other sequences get an empty one."""
+    found = [_Opening()] * len(sequences)
+    shared = [(length, members) for length, members in by_opening(network, sequences, _SHARED_TOKENS) if length]
+    for length, members in sorted(shared, key=lambda each: -each[0] * len(each[1]))[:_OPENINGS_HELD]:
+        opening = _Opening(length, network.resume(torch.tensor(sequences[members[0]][None, :length]))[1])
+        for index in members:
+            found[index] = opening
+    return found
+
+
+def _steps(
+    network: Network, lessons: Sequence[Lesson], openings: Sequence[_Opening], rng: np.random.Generator
+) -> list[_Step]:
+    """Returns one epoch in random order. A step holds lessons of one opening and of about one length."""
+    steps: list[_Step] = []
+    size = min(_STEP_TOKENS, sum(int(lesson.span[1][-1]) for lesson in lessons) // _FEWEST_STEPS)
+    for opening in dict.fromkeys(openings):
+        own = [lesson for lesson, its in zip(lessons, openings, strict=True) if its is opening]
+        own = [own[index] for index in rng.permutation(len(own))]
+        spans = [opening.after(lesson.span) for lesson in own]
+        tables = [np.stack([each.teacher.logp, each.teacher.top_logp], 1) for each in own]
+        wanted = [torch.tensor(table[-len(places) :]) for table, (_, places) in zip(tables, spans, strict=True)]
+        for batch, _ in in_batches([int(places[-1]) for _, places in spans], size, len, network.length_switch):
+            steps.append(_Step(opening, [spans[index] for index in batch], [wanted[index] for index in batch]))
+    return [steps[index] for index in rng.permutation(len(steps))]
+
+
+def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[str, _Adapter]:
+    """Returns adapters that add nothing yet, scaled so that a random B of size 1 would shift the output by `shift`."""
+    generator = torch.Generator().manual_seed(fit.seed)
+    with _gauging(network) as squares:
+        for step in steps:
+            _backward(network, step, signs=generator)
+    tokens = sum(len(each) for step in steps for each in step.wanted)
+    sizes = {name: float(inputs / max(rows, 1) * slopes / tokens) for name, (inputs, rows, slopes) in squares.items()}
+    sizes = {name: size for name, size in sizes.items() if size > 0}
+    if not sizes:
+        raise NotMeasurableError(f"{network.name} has no linear layer that a student could adapt.")
+    adapters, least = {}, _LEAST_EFFECT * float(np.median(list(sizes.values())))
+    for name, size in sizes.items():
+        (inputs, outputs), device = widths(network.layers[name]), squares[name][0].device
+        a = torch.randn(_RANK, inputs, generator=generator).to(device).requires_grad_()
+        b = torch.zeros(outputs, _RANK, device=device, requires_grad=True)
+        adapters[name] = _Adapter(a, b, fit.shift / (max(size, least) * _RANK * len(sizes)) ** 0.5)
+    return adapters
+
+
+@contextmanager
+def _gauging(network: Network) -> Iterator[dict[str, list[Any]]]:
+    """Sums, for each linear layer, its inputs' squares, their number of rows, and the squares of its output's slope."""
+    squares: dict[str, list[Any]] = {}
+
+    def gauge(name: str, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        sums = squares.setdefault(name, [0.0, 0, 0.0])
+        sums[0] += inputs[0].detach().float().square().sum()
+        sums[1] += inputs[0].shape[:-1].numel()
+
+        def add_slope(slope: Tensor) -> None:
+            sums[2] += slope.float().square().sum()
+
+        output.requires_grad_().register_hook(add_slope)
+        return output.clone()  # some models write to a layer's output in place
+
+    with ExitStack() as stack:
+        for name, layer in network.layers.items():
+            if not isinstance(layer, FusedExperts):
+                stack.enter_context(layer.register_forward_hook(partial(gauge, name)))
+        yield squares
+
+
+def _backward(network: Network, step: _Step, signs: torch.Generator | None = None) -> None:
+    """Backpropagates the step's loss. With `signs`, each token's pull is given a random one instead of its own."""
+
+    def work(batch: list[int]) -> None:
+        wanted = None if signs else torch.cat([step.wanted[index] for index in batch])
+        spans = [step.spans[index] for index in batch]
+        hidden, slope = forward_with_slope(network, spans, step.opening.past, wanted)
+        if signs:
+            slope *= (torch.randint(2, (*slope.shape[:2], 1), generator=signs) * 2 - 1).to(slope)
+        hidden.backward(slope)
+
+    lengths = [int(places[-1]) for _, places in step.spans]
+    list(in_batches(lengths, 4 * _STEP_TOKENS, work))  # in one piece, unless memory runs out
+
+
+def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step]) -> Iterator[None]:
+    """Yields after each step of Adam."""
+    a_weights, b_weights = [each.a for each in adapters], [each.b for each in adapters]
+    optimizer = torch.optim.Adam([{"params": a_weights}, {"params": b_weights}], betas=_BETAS, eps=1e-20, fused=True)
+    for done, step in enumerate(steps):
+        _backward(network, step)
+        squares = torch.stack([each.detach().square().mean().to(network.device) for each in b_weights])
+        rate = _rate(float(squares.mean().sqrt()), done, len(steps))
+        optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = _RATE_OF_A * rate, rate
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
+
+
+def _rate(distance: float, done: int, total: int) -> float:
+    """Returns the learning rate, in proportion to the `distance` that B has come, as in Ivgi et al. (2023).
+
+    A rate that is too low never reaches the teacher, and one that is too high leaves noise in the student. What suits
+    one teacher is thirty times too much for another, so it starts low and grows only while the steps add up.
+    """
+    schedule = min((done + 1) / (_WARM_UP * total), 1 - done / total)
+    return float(_GROWTH * (distance + _FIRST_DISTANCE) * schedule / (done + 5) ** _POWER / total ** (0.5 - _POWER))
+
+
+def _scored(network: Network, sequences: Sequence[Ints], openings: Sequence[_Opening]) -> Iterator[tuple[int, Floats]]:
+    @torch.no_grad()
+    def work(spans: list[Span], past: Any, batch: list[int]) -> list[Tensor]:
+        hidden, scored, targets = forward(network, [spans[place] for place in batch], past)
+        log_probs = true_log_probs(network, hidden[scored], targets)
+        if not log_probs.isfinite().all():
+            raise NotMeasurableError(f'The student on {network.name} diverged. Try `model.dtype = "float32"`.')
+        return list(log_probs.split([len(spans[place][1]) for place in batch]))
+
+    for opening in dict.fromkeys(openings):
+        own = [index for index, its in enumerate(openings) if its is opening]
+        spans = [opening.after((sequences[index], np.arange(1, len(sequences[index])))) for index in own]
+        sizes = [len(ids) + opening.length // 8 for ids, _ in spans]
+        budget, unread = batch_tokens(network.device), np.full(opening.length, np.nan, np.float32)
+        for batch, found in in_batches(sizes, budget, partial(work, spans, opening.past), network.length_switch):
+            for place, log_probs in zip(batch, found, strict=True):
+                yield own[place], np.concatenate([unread, log_probs.numpy()])
