@@ -12,6 +12,8 @@ from pandora_audit.gates.base import Gate
 from pandora_audit.models.kernels import matrix_product
 
 _EFFICIENCY = 0.65  # the share of the bare product rate that a whole pass reaches
+_MIMIC_PASSES = 3.3  # as many forward passes
+_TRACE_PASSES = 2.5
 _STARTUP_SECONDS = 10
 _WORKING_BYTES = 1.5e9
 
@@ -32,8 +34,9 @@ def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
             yield f"{gate.label} below {gate.unit.limit(gate.limit)}: {outlook}"
 
     models, size = 2 if base else 1, counts.size
-    traced = base and inputs.options.access == "weights" and any(gate.request.attack for gate in gates)
-    operations = 2 * size.parameters * (members.tokens + holdout.tokens) * (models + 2.5 * bool(traced))
+    attacked = bool(base) and any(gate.request.attack for gate in gates)
+    passes = models + attacked * (_MIMIC_PASSES + _TRACE_PASSES * (inputs.options.access == "weights"))
+    operations = 2 * size.parameters * (members.tokens + holdout.tokens) * passes
     device, dtype = torch.device(size.device), getattr(torch, inputs.models.target.describe().dtype)
     rate = product_rate(device, dtype, fast=inputs.options.model.fast_kernels)
     seconds, weights = _STARTUP_SECONDS + operations / (_EFFICIENCY * rate), size.weight_bytes
