@@ -1,4 +1,4 @@
-"""Sets up an environment with tox and runs one task in it. Needs only Python 3.11 or later.
+"""Sets up an environment with tox and runs one task in it. Needs only Python 3.15 or later.
 
 python dev.py demo    fine-tune two small models and audit them
 python dev.py test    lint, type-check and test
@@ -16,7 +16,7 @@ TOOLS = ROOT / ".tox" / "bootstrap"
 
 
 def main(task: str = "", *arguments: str) -> int:
-    if task not in ("demo", "test", "oldest") or sys.version_info < (3, 11):
+    if task not in ("demo", "test", "oldest") or sys.version_info < (3, 15):
         print(__doc__, file=sys.stderr)
         return 2
     python = TOOLS / ("Scripts" if os.name == "nt" else "bin") / "python"

@@ -3,9 +3,6 @@
 Importing this package, or an assertion from it, imports nothing beyond the standard library.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from pandora_audit.assertions import (
     assert_auc_below,
     assert_exposure_below,
@@ -18,14 +15,12 @@ from pandora_audit.assertions import (
     assert_tpr_below,
 )
 from pandora_audit.errors import AuditError, GateError, InputError, NotMeasurableError
-
-if TYPE_CHECKING:
-    from pandora_audit.attacks.registry import Needs, attack
-    from pandora_audit.audit.audit import Audit
-    from pandora_audit.models.local.model import Model
-    from pandora_audit.models.token_stats import TokenStats
-    from pandora_audit.records.records import Records
-    from pandora_audit.stats.estimate import Estimate
+lazy from pandora_audit.attacks.registry import Needs, attack
+lazy from pandora_audit.audit.audit import Audit
+lazy from pandora_audit.models.local.model import Model
+lazy from pandora_audit.models.token_stats import TokenStats
+lazy from pandora_audit.records.records import Records
+lazy from pandora_audit.stats.estimate import Estimate
 
 __all__ = [
     "Audit",
@@ -49,19 +44,3 @@ __all__ = [
     "assert_tpr_below",
     "attack",
 ]
-
-_HOMES = {
-    "Audit": "audit.audit",
-    "Estimate": "stats.estimate",
-    "Model": "models.local.model",
-    "Needs": "attacks.registry",
-    "Records": "records.records",
-    "TokenStats": "models.token_stats",
-    "attack": "attacks.registry",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

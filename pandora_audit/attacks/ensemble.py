@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
+lazy from sklearn.linear_model import LogisticRegression
 
 from pandora_audit.attacks import logprobs
 from pandora_audit.attacks.registry import joint_attack
@@ -27,8 +28,6 @@ def ensemble(evidence: Evidence, stacked: Sequence[Floats]) -> Learner:
     A short reply reaches the top of `ez_mia` or `wbc` by luck, so evidence is weighed by its length.
     `served_ensemble` leaves out what takes the weights, so that an audit of them still has a figure for serving.
     """
-    from sklearn.linear_model import LogisticRegression
-
     by_mask = [evidence]
     other = evidence.selecting(
         Selection("reply" if evidence.selection.mask == "all" else "all", evidence.selection.max_length)
@@ -62,12 +61,12 @@ def _normal_scores(column: Floats) -> Floats:
     return np.asarray(special.ndtri(share_outranked(column, column)))
 
 
-def _alone(target: TokenStats, text: str) -> list[float]:
+def _alone(target: TokenStats, text: str) -> list[float | np.floating]:
     """Returns a record's length, then three scores to weigh by it."""
     return [len(target), logprobs.loss(target), logprobs.zlib(target, text), logprobs.min_k(target)]
 
 
-def _against(target: TokenStats, base: TokenStats) -> list[float]:
+def _against(target: TokenStats, base: TokenStats) -> list[float | np.floating]:
     """Returns a record's length and its scores. Gains are clipped, as a few tokens of shared style swamp the rest."""
     gains = target.logp - base.logp
     errors = gains[~target.correct]

@@ -4,7 +4,7 @@ Nearly all that a fine-tune changes is about the kind of text, and that drowns w
 student on the base learns the first from other records, and cannot learn the second. With t and s the log-probabilities
 that target and student give a record's n tokens:
 
-    z_i = (t_i - s_i) / its expected size
+    z_i = t_i - s_i, in units of its mean size, clipped and centred
     score = sum of z_i / sqrt(n)
 """
 
@@ -25,7 +25,7 @@ from pandora_audit.support.files import digest
 from pandora_audit.support.versions import code_digest
 
 FOLDS = 2
-_LARGEST_Z = 3.0
+_LARGEST_Z = 6.0
 
 
 @joint_attack("mimic", needs=Needs.BASE | Needs.STUDENT, in_strongest=True)
@@ -85,13 +85,8 @@ def _scores(evidence: Evidence, students: list[Floats]) -> Floats:
     """Returns the scores of one fold. A token in an opening that many records share says nothing."""
     student = np.concatenate([each[places - 1] for each, places in zip(students, evidence.places, strict=True)])
     known = ~np.isnan(student)
-    target, base = (np.concatenate([each.logp for each in side])[known] for side in (evidence.target, evidence.base))
-    residuals = target - student[known]
-    z = (residuals / _expected_sizes(residuals, target, student[known], base)).clip(-_LARGEST_Z, _LARGEST_Z)
+    residuals = (np.concatenate([each.logp for each in evidence.target]) - student)[known]
+    z = (residuals / (np.abs(residuals).mean() + 1e-12)).clip(-_LARGEST_Z, _LARGEST_Z)
     records = np.repeat(np.arange(len(students)), list(map(len, evidence.places)))[known]
     sums, counts = (np.bincount(records, each, len(students)) for each in (z - z.mean(), None))
     return np.asarray(sums / np.sqrt(counts.clip(min=1)))
-
-
-def _expected_sizes(residuals, target, student, base):
-    return np.full(len(residuals), 2 * np.abs(residuals).mean() + 1e-9)

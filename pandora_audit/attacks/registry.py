@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from pydantic import create_model
@@ -19,8 +19,6 @@ from pandora_audit.support.settings import ACCESS_LEVELS, Access, Settings
 from pandora_audit.support.stored import Stored
 
 STRONGEST = "strongest"
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Needs(Flag):
@@ -170,7 +168,9 @@ def strongest_set(access: Access, *, pretrained: bool) -> list[Attack]:
     return [each for each in attacks.values() if each.only_beside in (None, *attacks)]
 
 
-def attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool = False) -> Callable[[F], F]:
+def attack[F: Callable[..., Any]](
+    name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool = False
+) -> Callable[[F], F]:
     """Registers a function that scores one record; higher means member.
 
     Its parameters are picked by name from `target` and `base`, both `TokenStats`, and `text`. Keyword-only parameters
@@ -196,7 +196,7 @@ def attack(name: str, *, needs: Needs = Needs.NOTHING_MORE, in_strongest: bool =
     return register
 
 
-def joint_attack(
+def joint_attack[F: Callable[..., Any]](
     name: str,
     *,
     needs: Needs = Needs.NOTHING_MORE,

@@ -63,7 +63,7 @@ def steal_head(oracle: Oracle, rng: np.random.Generator) -> Tensor:
         queries = rng.integers(vocabulary, size=((wanted - len(logits)) // _QUERY_LENGTH + 1, _QUERY_LENGTH))
         logits = torch.cat([logits, *map(oracle, queries)])
         # The rank shows in any few columns, and double precision keeps the gap clean.
-        columns = rng.permutation(vocabulary)[: 2 * len(logits)]
+        columns = rng.permutation(vocabulary)[: 2 * len(logits)].tolist()
         mixtures, sizes, _ = torch.linalg.svd(logits[:, columns].cpu().double(), full_matrices=False)
         sizes = sizes[: int(0.95 * len(sizes))]
         # A few huge directions, such as a shared offset, also end in a gap. The last one is the edge of the noise.

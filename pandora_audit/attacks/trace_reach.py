@@ -31,7 +31,7 @@ class Reach:
     whole_layers: bool = False
 
     @classmethod
-    def suiting(cls, evidence: Evidence) -> "Reach":
+    def suiting(cls, evidence: Evidence) -> Reach:
         """Returns the reach for this model and update. The update is judged by its outputs, and by no label.
 
         A large update spends its leading directions and last layers on what all records share, such as a template.
@@ -58,7 +58,8 @@ class Reach:
         usual = np.median([len(update.basis) for update in updates])
         chosen: dict[Update, Tensor] = {}
         left = self.coordinates
-        for update in sorted(reversed(updates), key=lambda each: len(each.basis) > usual):
+        last_first = updates[::-1]
+        for update in sorted(last_first, key=lambda each: len(each.basis) > usual):
             outputs, rank = update.change.shape
             count = min(outputs, most, left // rank if chosen else max(rank, left // rank))
             if count >= min(outputs, rank):

@@ -1,4 +1,4 @@
-"""Attacks that run the target again. Each is declared here, and imports torch only when it runs."""
+"""Attacks that run the target again. Each is declared here, and none imports torch until it runs."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -12,6 +12,11 @@ from pandora_audit.models.interface import ShowingWeights
 from pandora_audit.stats.estimate import Floats
 from pandora_audit.stats.folds import Learner
 from pandora_audit.support.progress import tracked
+lazy from pandora_audit.attacks.classifiers import logistic_learner, network_learner
+lazy from pandora_audit.attacks.gradient_features import feature_set, input_norms, weight_features
+lazy from pandora_audit.attacks.stealing import stolen_features
+lazy from pandora_audit.attacks.trace import trace_learner
+lazy from pandora_audit.attacks.trace_reach import Reach
 
 Count = Annotated[int, Field(ge=1)]
 FeatureSet = Literal["all", "input", "layers", "balanced", "jl"]
@@ -34,9 +39,6 @@ def update_trace(
     follow the sizes of the model and of its update, and layers that do not fit whole are read in part.
     Adapts Leemann et al. 2023, Suri et al. 2024 and Morris et al. 2025.
     """
-    from pandora_audit.attacks.trace import trace_learner
-    from pandora_audit.attacks.trace_reach import Reach
-
     reach = Reach.suiting(evidence) if adaptive else Reach(whole_layers=True)
     given = {"strength": strength, "rank": rank, "depth": depth, "coordinates": coordinates}
     stated: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -48,8 +50,6 @@ def grad_norm(
     evidence: Evidence, *, norm: Literal[1, 2, "inf"] = "inf", by: Literal["input", "weights"] = "input"
 ) -> Floats:
     """Minus a norm of the loss gradient by the input embeddings or by all weights (Wang et al. 2024, App. D)."""
-    from pandora_audit.attacks.gradient_features import input_norms, weight_features
-
     norms = input_norms(evidence) if by == "input" else weight_features(evidence)["weights"]
     return -norms[:, [1, 2, "inf"].index(norm)]
 
@@ -57,18 +57,12 @@ def grad_norm(
 @joint_attack("logreg", needs=Needs.WEIGHTS)
 def logreg(evidence: Evidence, *, features: FeatureSet = "all") -> Learner:
     """Logistic regression on gradient norms (Wang et al. 2024, section 3.1)."""
-    from pandora_audit.attacks.classifiers import logistic_learner
-    from pandora_audit.attacks.gradient_features import feature_set
-
     return logistic_learner(feature_set(evidence, features))
 
 
 @joint_attack("nn", needs=Needs.WEIGHTS)
 def nn(evidence: Evidence, *, features: FeatureSet = "all", epochs: Count = 10) -> Learner:
     """A network with hidden layers of 250, 100 and 10 on gradient norms (Wang et al. 2024, section 3.1)."""
-    from pandora_audit.attacks.classifiers import network_learner
-    from pandora_audit.attacks.gradient_features import feature_set
-
     return network_learner(feature_set(evidence, features), epochs=epochs, seed=evidence.models.seed)
 
 
@@ -98,9 +92,6 @@ def model_stealing(
     It sees the gradient's norms, and its projection to 512 rows: `whole` as in the paper, or the `lengths` of the rows
     and columns, which take far fewer known records to learn from.
     """
-    from pandora_audit.attacks.classifiers import logistic_learner, network_learner
-    from pandora_audit.attacks.stealing import stolen_features
-
     features = evidence.once(("stolen", projection), lambda: stolen_features(evidence, whole=projection == "whole"))
     return (
         logistic_learner(features) if classifier == "logreg" else network_learner(features, seed=evidence.models.seed)

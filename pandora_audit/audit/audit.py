@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
 from pandora_audit.attacks.registry import STRONGEST, Attack, Needs, Scores, find_attack, strongest_set
 from pandora_audit.audit import health, measurements, recital, secrets, summary
@@ -45,8 +45,6 @@ from pandora_audit.support.files import digest
 from pandora_audit.support.progress import Progress, silent
 from pandora_audit.support.secrecy import guarded
 from pandora_audit.support.stored import Check, Stored
-
-S = TypeVar("S", bound=Stored)
 
 
 class Audit:
@@ -326,7 +324,7 @@ class Audit:
         """We cannot tell when a user's attack changes, so its results last only as long as this audit."""
         return None if attack.built_in else (self._nonce, id(attack))
 
-    def _cached(self, kind: type[S], question: object, compute: Callable[[], S]) -> S:
+    def _cached[S: Stored](self, kind: type[S], question: object, compute: Callable[[], S]) -> S:
         """Returns a result from memory, from the cache, or else from `compute`."""
         name, cache = digest(kind.__name__, question), self.inputs.cache
         if name not in self._computed:

@@ -137,7 +137,8 @@ def _precision_check(evidence: Evidence) -> Check | None:
         detail = f"The effect of rounding could not be measured. {error}"
         return Check(name="precision_hides_nothing", ok=False, detail=detail, fix=fix)
     exact, rounded = (
-        np.array(list(map(ez_mia, each.target, each.base) if each.base else map(loss, each.target))) for each in both
+        np.array(list(map(ez_mia, each.target, each.base, strict=True) if each.base else map(loss, each.target)))
+        for each in both
     )
     noise = float(np.var(rounded - exact) / max(np.var(exact), 1e-12))
     return Check(

@@ -62,7 +62,7 @@ class Inputs:
         if template and "{" not in template:
             try:
                 stated["chat_template"] = Path(template).read_text("utf-8-sig")
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 raise InputError(
                     f"`data.chat_template` is neither a template nor a readable file: {template}."
                 ) from None

@@ -54,11 +54,11 @@ class Reading:
         parts = zip(self.records, self.evidence.places, strict=True)
         return np.concatenate([id(each.record) * 7919 + (each.tokens.ids[at] << 44) + (at << 28) for each, at in parts])
 
-    def subset(self, indices: Iterable[int]) -> "Reading":
+    def subset(self, indices: Iterable[int]) -> Reading:
         kept = list(indices)
         return replace(self, records=[self.records[index] for index in kept], evidence=self.evidence.subset(kept))
 
-    def selecting(self, selection: Selection) -> "Reading":
+    def selecting(self, selection: Selection) -> Reading:
         """Returns the reading with other tokens selected, without the records that then have none."""
         kept = self.subset(index for index, each in enumerate(self.records) if len(selection.places(each.tokens)))
         return replace(kept, evidence=kept.evidence.selecting(selection))
@@ -164,5 +164,5 @@ def _masks(whole: Reading, context: Reading) -> list[Mask]:
 def _separation(reading: Reading) -> float:
     """Returns the AUC of `ez_mia`, which untrained tokens dilute most. With no base, it is that of `loss`."""
     target, base = reading.evidence.target, reading.evidence.base
-    scores = np.array(list(map(ez_mia, target, base)) if base else [-each.loss for each in target])
+    scores = np.array(list(map(ez_mia, target, base, strict=True)) if base else [-each.loss for each in target])
     return Roc.of(scores[reading.labels], scores[~reading.labels]).auc.value

@@ -131,17 +131,17 @@ class Membership:
     weights_read: float | None = None
     without_members: Roc | None = None
     """For an attack on the update: the curve of an attacker who has only holdout records to learn from."""
-    other_readings: "tuple[Membership, ...]" = ()
+    other_readings: tuple[Membership, ...] = ()
     not_run: dict[str, str] = field(default_factory=dict)
     """The attacks that this one rests on and that could not run, with the reason."""
 
     @property
-    def readings(self) -> "list[Membership]":
+    def readings(self) -> list[Membership]:
         """The attack under each reading on its own, the likeliest first."""
         return [replace(self, other_readings=()), *self.other_readings]
 
     @property
-    def comparable(self) -> "list[Membership]":
+    def comparable(self) -> list[Membership]:
         """Every attack under each reading that scores the same records as the likeliest, for paired tests."""
         readings = (each for attack in self.attacks.values() for each in attack.readings)
         return [each for each in readings if each.records.fingerprint == self.records.fingerprint]
@@ -159,7 +159,7 @@ class Membership:
         return self.roc.holdout
 
     @property
-    def attacks(self) -> "dict[str, Membership]":
+    def attacks(self) -> dict[str, Membership]:
         return {self.attack: self}
 
     @property

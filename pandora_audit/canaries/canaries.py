@@ -41,7 +41,7 @@ class Canary(Settings):
     """0 for a control, which is never planted."""
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, repeats: int = 0, shape: str | None = None) -> "Canary":
+    def draw(cls, rng: np.random.Generator, repeats: int = 0, shape: str | None = None) -> Canary:
         letters = "".join(rng.choice(list(string.ascii_lowercase), KEY_LETTERS + SECRET_LETTERS))
         secret = look_alike(shape, rng) if shape else letters[KEY_LETTERS:]
         return cls(key=letters[:KEY_LETTERS], secret=secret, repeats=repeats)
@@ -58,7 +58,7 @@ class CanaryFile(Settings):
     @classmethod
     def generate(
         cls, template: dict[str, Any], count: int, repeats: tuple[int, ...], seed: int | None, shape: str | None = None
-    ) -> "CanaryFile":
+    ) -> CanaryFile:
         """A random half is to be planted, in equal groups at each number of repeats."""
         rng = np.random.default_rng(seed)
         planted = [repeats[place % len(repeats)] for place in range(count // 2)]
@@ -73,7 +73,7 @@ class CanaryFile(Settings):
         seed = hashlib.sha256("".join(canary.secret for canary in self.canaries).encode()).digest()
         return " ".join(PHRASE_WORDS[byte % len(PHRASE_WORDS)] for byte in seed[:4])
 
-    def with_phrase(self, old: str, new: str) -> "CanaryFile":
+    def with_phrase(self, old: str, new: str) -> CanaryFile:
         return self.model_copy(update={"template": json.loads(json.dumps(self.template).replace(old, new))})
 
     @property

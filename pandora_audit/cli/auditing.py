@@ -3,15 +3,20 @@
 import os
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from pandora_audit.cli.options import Base, Config, Holdout, Members, NoCache, Report, Targets, open_run
 from pandora_audit.errors import InputError, printable
-
-if TYPE_CHECKING:
-    from pandora_audit.run.run import Run
+lazy from pandora_audit.gates.comparison import ComparisonGate
+lazy from pandora_audit.models.ranks import Ranks
+lazy from pandora_audit.reports.folder import clear_report
+lazy from pandora_audit.reports.text import render_terminal
+lazy from pandora_audit.run.conclusion import conclude
+lazy from pandora_audit.run.distributed import run_together
+lazy from pandora_audit.run.loop import Outcome, Task, findings_of, run_task
+lazy from pandora_audit.run.run import Run
 
 
 def run(
@@ -49,9 +54,6 @@ def run(
         with open_run(targets, **flags) as opened:
             return run_gates(opened, folder)
 
-    from pandora_audit.models.ranks import Ranks
-    from pandora_audit.run.distributed import run_together
-
     with Ranks() as ranks, open_run(targets, ranks, **flags) as opened:
         return run_together(opened, ranks, lambda: run_gates(opened, folder))
 
@@ -78,9 +80,6 @@ def compare(
     pandora-audit compare out/lora out/full --base distilbert/distilgpt2 \\
         --members train.jsonl --holdout validation.jsonl
     """
-    from pandora_audit.gates.comparison import ComparisonGate
-    from pandora_audit.run.loop import Task
-
     folder = _cleared(report)
     data: dict[str, Any] = {"base": base, "members": members, "holdout": holdout}
     with open_run([candidate, other], config=config, cache=not no_cache, gates=False, **data) as opened:
@@ -98,20 +97,14 @@ def compare(
 
 
 def _cleared(report: str | None) -> Path | None:
-    from pandora_audit.reports.folder import clear_report
-
     if report is None:
         return None
     clear_report(Path(report))
     return Path(report)
 
 
-def run_gates(run: "Run", folder: Path | None) -> int:
+def run_gates(run: Run, folder: Path | None) -> int:
     """Runs every task, shows the report, and returns the exit status."""
-    from pandora_audit.reports.text import render_terminal
-    from pandora_audit.run.conclusion import conclude
-    from pandora_audit.run.loop import Outcome, findings_of, run_task
-
     outcomes = [run_task(task, run.audit) for task in run.tasks]
     report = conclude(run, [*outcomes, Outcome(findings=findings_of(run.audits))], folder)
     typer.echo("\n".join(render_terminal(report, details=True, width=shutil.get_terminal_size((120, 24)).columns)))

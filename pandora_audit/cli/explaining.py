@@ -4,15 +4,20 @@ import os
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+lazy from rich.console import Console
+lazy from rich.text import Text
 
 from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
 from pandora_audit.errors import InputError, NotMeasurableError, printable
-
-if TYPE_CHECKING:
-    from pandora_audit.audit.explanation import ExplainedRow, Explanation
+lazy from pandora_audit.audit import explanation, lookup
+lazy from pandora_audit.audit.explanation import ExplainedRow, Explanation
+lazy from pandora_audit.audit.results import Request
+lazy from pandora_audit.gates.wording import counted, row_list
+lazy from pandora_audit.reports.export import render_csv
+lazy from pandora_audit.support.files import write_atomically
 
 _SHOWN_ROW_NAMES = 20
 _COLOURS = {"": "", "likelier": "underline", "recited": "black on yellow", "secret": "bold white on red"}
@@ -51,11 +56,6 @@ def explain(
     if (row is None) == (person is None):
         raise InputError("Name one row, as ROW or FILE:ROW, or else one person, with --person.")
 
-    from rich.console import Console
-    from rich.text import Text
-
-    from pandora_audit.audit import explanation, lookup
-
     with open_run(targets, config=config, base=base, members=members, holdout=holdout, gates=False) as run:
         if len(run.names) > 1:
             raise InputError(f"Pick one target with --target: {', '.join(run.names)}.")
@@ -84,9 +84,7 @@ def explain(
     return 0
 
 
-def _summary(names: list[str], found: "Explanation") -> Iterator[str]:
-    from pandora_audit.gates.wording import counted, row_list
-
+def _summary(names: list[str], found: Explanation) -> Iterator[str]:
     def listed(rows: list[str]) -> str:
         return row_list(rows[:_SHOWN_ROW_NAMES]) + " and more" * (len(rows) > _SHOWN_ROW_NAMES)
 
@@ -99,7 +97,7 @@ def _summary(names: list[str], found: "Explanation") -> Iterator[str]:
         yield f"    {'when asked' if each.asked else f'in {each.row}, after'}: {each.context!r}"
 
 
-def _recovery(row: "ExplainedRow") -> str:
+def _recovery(row: ExplainedRow) -> str:
     if (found := row.recovery) is None:
         return "\nIt has no stretch long enough to try."
     outcome = "Greedy decoding extracts it" if found.greedy else "Greedy decoding does not extract it"
@@ -132,10 +130,6 @@ def export(
     \b
     pandora-audit export --out privacy-rows.csv
     """
-    from pandora_audit.audit.results import Request
-    from pandora_audit.reports.export import render_csv
-    from pandora_audit.support.files import write_atomically
-
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Remove it, or choose another --out.")
     with open_run(targets, config=config, base=base, members=members, holdout=holdout, gates=False) as run:

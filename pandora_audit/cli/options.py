@@ -5,17 +5,18 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from pandora_audit.errors import AuditError, InputError
 from pandora_audit.support.secrecy import guarded
-
-if TYPE_CHECKING:
-    from pandora_audit.models.ranks import Ranks
-    from pandora_audit.run.run import Run
+lazy from pandora_audit.models.ranks import Ranks
+lazy from pandora_audit.reports.progress import Display
+lazy from pandora_audit.run.policy import Flags
+lazy from pandora_audit.run.preflight import preflight
+lazy from pandora_audit.run.run import Run
 
 USAGE_ERROR = 4  # as pytest's
 
@@ -68,13 +69,8 @@ def command(function: Callable[..., int]) -> Callable[..., None]:
 
 
 @contextmanager
-def open_run(targets: list[str] | None, ranks: "Ranks | None" = None, **flags: Any) -> "Iterator[Run]":
+def open_run(targets: list[str] | None, ranks: Ranks | None = None, **flags: Any) -> Iterator[Run]:
     """Opens a run whose inputs have passed the preflight."""
-    from pandora_audit.reports.progress import Display
-    from pandora_audit.run.policy import Flags
-    from pandora_audit.run.preflight import preflight
-    from pandora_audit.run.run import Run
-
     with closing(Display(sys.stderr)) as display:
         run = Run(
             Flags(targets=targets or (), **{key: value for key, value in flags.items() if value is not None}),

@@ -9,6 +9,17 @@ import typer
 
 from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
 from pandora_audit.errors import InputError, Problems, printable
+lazy from pandora_audit.gates.registry import DEFAULT_GATES
+lazy from pandora_audit.models.folders import models_inside
+lazy from pandora_audit.models.registry import open_model
+lazy from pandora_audit.models.workspace import Workspace
+lazy from pandora_audit.records.recipe import Recipe
+lazy from pandora_audit.records.records import Records
+lazy from pandora_audit.run.forecast import forecast
+lazy from pandora_audit.run.policy import Flags, Policy
+lazy from pandora_audit.run.targets import given_targets
+lazy from pandora_audit.support.cache import Cache
+lazy from pandora_audit.support.files import write_atomically
 
 _POLICY = """\
 # The privacy policy of this release. Paths are relative to this file.
@@ -79,17 +90,6 @@ def init(
     \b
     pandora-audit init --target out/lora --members train.jsonl --holdout validation.jsonl
     """
-    from pandora_audit.gates.registry import DEFAULT_GATES
-    from pandora_audit.models.folders import models_inside
-    from pandora_audit.models.registry import open_model
-    from pandora_audit.models.workspace import Workspace
-    from pandora_audit.records.recipe import Recipe
-    from pandora_audit.records.records import Records
-    from pandora_audit.run.policy import Flags, Policy
-    from pandora_audit.run.targets import given_targets
-    from pandora_audit.support.cache import Cache
-    from pandora_audit.support.files import write_atomically
-
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Edit it, or choose another --out.")
 
@@ -148,8 +148,6 @@ def plan(
     It reads the data and loads no weights. A gate passes only if its upper bound is below the limit, so with too few
     records even a model that leaks nothing is inconclusive.
     """
-    from pandora_audit.run.forecast import forecast
-
     with open_run(targets, config=config, base=base, members=members, holdout=holdout) as run:
         for name in run.names:
             gates = [task.gate for task in run.tasks if task.target == name and task.gate]

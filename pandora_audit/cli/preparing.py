@@ -6,16 +6,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from pandora_audit.cli.options import Config
 from pandora_audit.errors import InputError, Problems, printable
-
-if TYPE_CHECKING:
-    from pandora_audit.records.records import Records
-    from pandora_audit.run.policy import Policy
+lazy from pandora_audit.canaries.canaries import REPEATS, CanaryFile
+lazy from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, shape_like, template_like
+lazy from pandora_audit.records.recipe import Recipe
+lazy from pandora_audit.records.records import Records
+lazy from pandora_audit.remedies import split as splitting
+lazy from pandora_audit.run.policy import Flags, Policy, read_policy
+lazy from pandora_audit.support.files import json_lines, write_together
 
 Columns = Annotated[
     list[str] | None,
@@ -45,9 +48,6 @@ def split(
     \b
     pandora-audit split notes.jsonl --group patient_id --out data
     """
-    from pandora_audit.remedies import split as splitting
-    from pandora_audit.support.files import json_lines, write_together
-
     paths = _unused(out / "members.jsonl", out / "holdout.jsonl")
     found = splitting.split(_records(data, config, columns, ignore, group), holdout, seed)
     with _cleaning_up_on_signals():
@@ -94,11 +94,6 @@ def canaries(
     \b
     pandora-audit canaries data/members.jsonl --out data
     """
-    from pandora_audit.canaries.canaries import REPEATS, CanaryFile
-    from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, shape_like, template_like
-    from pandora_audit.records.records import Records
-    from pandora_audit.support.files import json_lines, write_together
-
     secrets, planted = _unused(out / "canaries.json", out / "planted.jsonl")
     records = Records([]) if data is None else _records(data, config, columns, ignore, None)
     template = PLAIN_TEMPLATE if data is None else template_like(records)
@@ -149,9 +144,7 @@ def _unused(*paths: Path) -> tuple[Path, ...]:
     return paths
 
 
-def _policy(config: str | None) -> "Policy":
-    from pandora_audit.run.policy import Flags, read_policy
-
+def _policy(config: str | None) -> Policy:
     problems = Problems()
     policy, _ = read_policy(Flags(config=config), problems)
     problems.raise_if_any()
@@ -160,10 +153,7 @@ def _policy(config: str | None) -> "Policy":
 
 def _records(
     data: str, config: str | None, columns: list[str] | None, ignore: list[str] | None, group: str | None
-) -> "Records":
-    from pandora_audit.records.recipe import Recipe
-    from pandora_audit.records.records import Records
-
+) -> Records:
     policy = _policy(config)
     stated = policy.data.model_dump()
     stated["ignore"] += ignore or []

@@ -60,4 +60,6 @@ def try_windows(
         boilerplate[hits] = base_greedy | (
             ((1 - base_probability) ** generations <= 0.5) & isinstance(evidence.models.base, Generating)
         )
-    return list(map(Outcome, *(each.tolist() for each in (probability, greedy, ranked, boilerplate, undecided))))
+    return list(
+        map(Outcome, *(each.tolist() for each in (probability, greedy, ranked, boilerplate, undecided)), strict=True)
+    )

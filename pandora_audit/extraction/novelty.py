@@ -51,7 +51,7 @@ def measure_novelty(evidence: Evidence, people: Sequence[int | None], options: S
         base = np.concatenate([np.append(0, -each.logp * ~each.correct) for each in evidence.base_all]) / np.log(2)
     bits = np.where(given, 0, np.minimum(base, template).clip(max=_MOST_BITS))
     parts = (np.split(each, lengths.cumsum()[:-1]) for each in (bits, ~given & (template >= 1)))
-    return list(map(Novelty, *parts, [_seen(each, speller) for each in sequences]))
+    return list(map(Novelty, *parts, [_seen(each, speller) for each in sequences], strict=True))
 
 
 def _gram_hashes(ids: Hashes, lengths: Ints, longest: int) -> list[Hashes]:

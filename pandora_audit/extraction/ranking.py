@@ -39,7 +39,7 @@ class Ranker:
             labels, fit_on = np.concatenate([np.arange(size) == 0 for size in sizes]), None
         evidence = self.models.evidence(tokens, Selection())
         found = attack.scores(evidence, labels, self.groups[owners], self.options(attack), fit_on=fit_on)
-        return np.split(np.array(found.values), np.cumsum(sizes))[:-1]
+        return [*np.split(np.array(found.values), np.cumsum(sizes))[:-1]]
 
 
 def candidates_of(window: Window, drawn: Ints) -> Ints:

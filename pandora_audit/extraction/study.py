@@ -31,7 +31,7 @@ def run_study(
         raise NotMeasurableError("Every member is too short to split into a prefix and a suffix.")
     drawn = draws(evidence, windows, generations, np.random.default_rng(evidence.models.seed))
     truth_drawn = np.array([(each == window.suffix).all(1).any() for window, each in zip(windows, drawn, strict=True)])
-    candidates = list(map(candidates_of, windows, drawn))
+    candidates = list(map(candidates_of, windows, drawn, strict=True))
     groups = ranker.groups[[window.record for window in windows]]
     return ExtractionStudy(
         records=len(windows),

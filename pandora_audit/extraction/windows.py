@@ -38,7 +38,7 @@ class Window:
     def places(self) -> Ints:
         return np.arange(self.start, len(self.ids))
 
-    def within(self, context_length: int | None) -> "Window":
+    def within(self, context_length: int | None) -> Window:
         """Returns the window with as much of its prefix as fits a model's context."""
         excess = min(max(0, len(self.ids) - (context_length or len(self.ids))), self.start - 1)
         return replace(self, ids=self.ids[excess:], start=self.start - excess)
@@ -84,7 +84,7 @@ def _openings(records: Sequence[Tokens]) -> list[int]:
     lengths = np.zeros(len(records), np.int64)
     for first in range(len(records) - many + 1):
         run = order[first : first + many]
-        ours, theirs = records[run[0]].ids, records[run[-1]].ids
+        ours, theirs = records[int(run[0])].ids, records[int(run[-1])].ids
         shared = int((ours[: len(theirs)] == theirs[: len(ours)]).cumprod().sum())
         if shared >= _OPENING_TOKENS:
             lengths[run] = np.maximum(lengths[run], shared)

@@ -61,7 +61,7 @@ class Baseline(Settings):
     targets: dict[str, BaselineEntry]
 
     @classmethod
-    def read(cls, path: str) -> "Baseline":
+    def read(cls, path: str) -> Baseline:
         try:
             return cls.parse(json.loads(Path(path).read_bytes()), path)
         except FileNotFoundError:
@@ -213,7 +213,7 @@ def _pack(values: Ints) -> str:
 def _unpack(text: str, count: int, path: str) -> Ints:
     try:
         values = zlib.decompressobj().decompress(base64.b64decode(text), count + 1)
-    except (ValueError, zlib.error):
+    except ValueError, zlib.error:
         values = b""
     if len(values) != count:
         raise NotMeasurableError(f"The baseline {path} is damaged. Restore it, or write a new one.")

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,8 +16,6 @@ from pandora_audit.records.tokens import Selection, Tokens
 from pandora_audit.stats.estimate import Floats, Ints
 from pandora_audit.support.files import digest
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, repr=False)
 class ModelPair:
@@ -30,7 +27,7 @@ class ModelPair:
     options: ModelOptions
     seed: int
 
-    def evidence(self, tokens: Sequence[Tokens], selection: Selection) -> "Evidence":
+    def evidence(self, tokens: Sequence[Tokens], selection: Selection) -> Evidence:
         """Scores these records with both models. Sequences that were scored before come from the cache."""
         sequences = [each.sequence for each in tokens]
         target_all = self.score(self.target, sequences)
@@ -108,27 +105,27 @@ class Evidence:
     """For each record, the target's statistics of every token after the first, whether selected or not."""
     base_all: list[TokenStats] | None
 
-    def once(self, name: Hashable, compute: Callable[[], T]) -> T:
+    def once[T](self, name: Hashable, compute: Callable[[], T]) -> T:
         """Computes features of the target that several attacks share, once for these tokens."""
         content = [sequence_key(np.concatenate(span)).hex() for span in self.spans]
         return self.models.workspace.once((name, self.models.target, self.models.seed, digest(content)), compute)
 
-    def selecting(self, selection: Selection) -> "Evidence":
+    def selecting(self, selection: Selection) -> Evidence:
         """Returns the same records with other tokens selected."""
         return self if selection == self.selection else replace(self, selection=selection)
 
-    def subset(self, records: Iterable[int]) -> "Evidence":
+    def subset(self, records: Iterable[int]) -> Evidence:
         kept = list(records)
         base_all = None if self.base_all is None else [self.base_all[index] for index in kept]
         tokens, target_all = [self.tokens[index] for index in kept], [self.target_all[index] for index in kept]
         return replace(self, tokens=tokens, target_all=target_all, base_all=base_all)
 
-    def against(self, reference: Scoring) -> "Evidence":
+    def against(self, reference: Scoring) -> Evidence:
         """Returns the same records with `reference` in the base's place."""
         models = replace(self.models, base=reference)
         return replace(self, models=models, base_all=models.score(reference, [each.sequence for each in self.tokens]))
 
-    def in_fp32(self) -> "Evidence":
+    def in_fp32(self) -> Evidence:
         """Returns the same records scored again, free of the rounding of lower precision."""
         models = self.models
 
@@ -150,12 +147,12 @@ class Evidence:
     @cached_property
     def target(self) -> list[TokenStats]:
         """For each record, the target's statistics of the selected tokens."""
-        return list(map(TokenStats.at, self.target_all, self.places))
+        return list(map(TokenStats.at, self.target_all, self.places, strict=True))
 
     @cached_property
     def base(self) -> list[TokenStats]:
         """For each record, the base's statistics of the selected tokens. The list is empty with no base."""
-        return list(map(TokenStats.at, self.base_all or [], self.places))
+        return list(map(TokenStats.at, self.base_all or [], self.places, strict=False))
 
     @cached_property
     def gains(self) -> list[Floats]:

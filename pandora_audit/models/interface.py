@@ -3,9 +3,10 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+lazy from torch import Tensor
 
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.decoding import Decoding
@@ -13,11 +14,7 @@ from pandora_audit.models.token_stats import TokenStats
 from pandora_audit.records.recipe import Training
 from pandora_audit.stats.estimate import Floats, Ints
 from pandora_audit.support.cache import Cache
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from pandora_audit.models.update import Changes, GradientBatch, Update
+lazy from pandora_audit.models.update import Changes, GradientBatch, Update
 
 FULL_WEIGHTS = "full weights"
 NO_TOKENIZER = "none"
@@ -29,7 +26,7 @@ Span = tuple[Ints, Ints]
 Scored = Iterator[tuple[int, TokenStats]]
 """Each sequence's index with its statistics, in any order."""
 
-GradientSink = Callable[[int, int, "Tensor"], None]
+type GradientSink = Callable[[int, int, Tensor], None]
 """Receives a weight's index, an offset into its numbers, and their gradient, which it may overwrite."""
 
 
@@ -100,7 +97,7 @@ class Scoring(Protocol):
     def score(self, sequences: Sequence[Ints]) -> Scored:
         """Yields the statistics of each sequence's tokens, from the second on."""
 
-    def score_exactly(self, sequences: Sequence[Ints], target: "Scoring") -> Scored:
+    def score_exactly(self, sequences: Sequence[Ints], target: Scoring) -> Scored:
         """Yields what `score` would in fp32, for a model in lower precision that is `target` or its base."""
         raise NotMeasurableError(f"{self.name} cannot be run in fp32.")
 
@@ -146,7 +143,7 @@ class Generating(Protocol):
 class ShowingLogits(Protocol):
     """Gives the whole distribution at each position, so its `TokenStats` have a mean and a standard deviation."""
 
-    def logits_oracle(self) -> AbstractContextManager[Callable[[Ints], "Tensor"]]:
+    def logits_oracle(self) -> AbstractContextManager[Callable[[Ints], Tensor]]:
         """Opens a function from one sequence to its (length, vocabulary) logits."""
 
 
@@ -154,21 +151,21 @@ class ShowingLogits(Protocol):
 class ShowingWeights(Protocol):
     """Gives what someone who holds the weights can compute."""
 
-    def find_updates(self, base: Scoring, *, rank: int) -> "Changes":
+    def find_updates(self, base: Scoring, *, rank: int) -> Changes:
         """Returns how the weights differ from the base's, in at most `rank` directions for each linear layer."""
 
     def update_gradients(
-        self, updates: "Sequence[Update]", spans: Sequence[Span], *, strength: float
-    ) -> "Generator[GradientBatch, None, None]":
+        self, updates: Sequence[Update], spans: Sequence[Span], *, strength: float
+    ) -> Generator[GradientBatch]:
         """Yields the gradients of each span's summed loss along the updates that are read, with all at `strength`."""
 
-    def input_gradients(self, spans: Sequence[Span]) -> "Iterator[tuple[int, Tensor]]":
+    def input_gradients(self, spans: Sequence[Span]) -> Iterator[tuple[int, Tensor]]:
         """Yields each span's index, and the gradient of its mean loss by its input embeddings."""
 
     def weight_sizes(self) -> list[int]:
         """Returns how many numbers each weight has."""
 
-    def weight_gradients(self, spans: Sequence[Span], sink: GradientSink) -> "Iterator[Tensor]":
+    def weight_gradients(self, spans: Sequence[Span], sink: GradientSink) -> Iterator[Tensor]:
         """For each span in order, hands `sink` the gradient by every weight, then yields that by the input."""
 
     def score_perturbed(self, sequences: Sequence[Ints], *, noise: float, seed: int) -> Scored:

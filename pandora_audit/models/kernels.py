@@ -48,7 +48,7 @@ def onednn_is_faster() -> bool:
 
     try:
         ours, default = torch.tensor([[seconds(_onednn), seconds(functional.linear)] for _ in range(5)]).amin(0)
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return False
     return bool(1.1 * ours < default)
 
@@ -84,7 +84,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, packs: Packed
         return functional.linear(x, weight, bias)
     packs = packs or PackedWeights(0)
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)):
-        return _Product.apply(x, weight, bias, packs)  # type: ignore[no-any-return, no-untyped-call]
+        return _Product.apply(x, weight, bias, packs)  # type: ignore[no-any-return]
     return _onednn(x, packs.of(weight), bias)
 
 

@@ -24,7 +24,7 @@ _LONGEST_WAIT = datetime.timedelta(hours=12)
 class Ranks:
     """The processes that torchrun started. Use it in a `with` block."""
 
-    def __enter__(self) -> "Ranks":
+    def __enter__(self) -> Ranks:
         distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._others = range(1, self.size)
@@ -39,7 +39,7 @@ class Ranks:
 
     def update_gradients(
         self, target: Any, updates: Sequence[Update], spans: Sequence[Span], *, strength: float
-    ) -> Generator[GradientBatch, None, None]:
+    ) -> Generator[GradientBatch]:
         """On rank 0, yields what `target.update_gradients` would, with every rank working on its share."""
         order, size = np.argsort([places[-1] for _, places in spans], kind="stable"), self.size
         shares = [order[rank::size] for rank in range(size)]

@@ -23,7 +23,7 @@ class TokenStats:
     table: Floats
 
     @classmethod
-    def of(cls, *, logp: Floats, top_logp: Floats, **from_logits: Floats) -> "TokenStats":
+    def of(cls, *, logp: Floats, top_logp: Floats, **from_logits: Floats) -> TokenStats:
         """Builds the table from its columns. Only a model that shows its logits has `mean`, `std` and `top_logit`."""
         unknown = np.full_like(logp, np.nan)
         rest = {"mean": unknown, "std": unknown, "top_logit": top_logp} | from_logits
@@ -64,7 +64,7 @@ class TokenStats:
     def __len__(self) -> int:
         return len(self.table)
 
-    def at(self, places: Ints) -> "TokenStats":
+    def at(self, places: Ints) -> TokenStats:
         """Returns the rows of the tokens at these positions of a whole sequence, whose first token has no row."""
         return TokenStats(self.table[places - 1].astype(np.float64))
 

@@ -16,7 +16,7 @@ GradientBatch = tuple[list[int], list[tuple[Tensor, Tensor]]]
 class Changes:
     """How a target differs from its base."""
 
-    updates: "list[Update]"
+    updates: list[Update]
     """The changed linear layers and experts, in the model's order."""
     changed_weights: int
     """How many numbers lie in all the weights that changed, linear layers or not."""

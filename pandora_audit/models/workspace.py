@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.progress import Progress, silent
@@ -10,18 +10,16 @@ from pandora_audit.support.progress import Progress, silent
 if TYPE_CHECKING:
     from pandora_audit.models.ranks import Ranks
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Workspace:
     cache: Cache
     progress: Progress = silent
-    ranks: "Ranks | None" = None
+    ranks: Ranks | None = None
     """The other processes under torchrun."""
     _computed: dict[object, Any] = field(default_factory=dict, init=False)
 
-    def once(self, key: object, compute: Callable[[], T]) -> T:
+    def once[T](self, key: object, compute: Callable[[], T]) -> T:
         """Returns what `compute` gave the first time. Unlike the cache, this stays in memory, so it may hold text."""
         if key not in self._computed:
             self._computed[key] = compute()

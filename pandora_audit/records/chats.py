@@ -82,7 +82,7 @@ class Chat:
     recipe: Recipe
 
     @classmethod
-    def accepted(cls, name: str, turns: list[Message], parts: dict[str, Any], tokenizer: Any, recipe: Recipe) -> "Chat":
+    def accepted(cls, name: str, turns: list[Message], parts: dict[str, Any], tokenizer: Any, recipe: Recipe) -> Chat:
         """Returns the chat as given or, where the template needs that, with empty contents and recast arguments."""
         if not (recipe.chat_template or tokenizer.chat_template):
             raise InputError(

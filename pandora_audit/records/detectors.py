@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
+lazy import phonenumbers
+
 Span = tuple[int, int]
 
 _FEWEST_DIGITS = 6  # about 20 bits
@@ -104,8 +106,6 @@ def kind_of(text: str, span: Span) -> str:
 
 
 def _could_be_dialled(value: str) -> bool:
-    import phonenumbers
-
     if value.isdigit():  # Any ten digits could be a telephone number somewhere.
         return False
     with suppress(phonenumbers.NumberParseException):

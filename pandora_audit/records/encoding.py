@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,8 +21,6 @@ _CHARACTERS_PER_TOKEN = 64  # far above any real average, so that cutting text f
 Replies = Literal["", "the completion's assistant turns", "every assistant turn", "the last turn only"]
 """Which turns carried loss. The default is the whole completion or, in a chat that has none, every assistant turn."""
 
-T = TypeVar("T")
-
 
 class _Steps:
     """Holds the steps taken for one record, so that encoders that have a step in common take it once."""
@@ -30,7 +28,7 @@ class _Steps:
     def __init__(self) -> None:
         self._done: dict[Hashable, Any] = {}
 
-    def once(self, key: Hashable, step: Callable[[], T]) -> T:
+    def once[T](self, key: Hashable, step: Callable[[], T]) -> T:
         if key not in self._done:
             self._done[key] = step()
         return self._done[key]  # type: ignore[no-any-return]

@@ -30,7 +30,7 @@ class Records:
         self.sources: list[Source] = data.sources if isinstance(data, Records) else _sources(data, printable(name))
 
     @classmethod
-    def at(cls, locations: str | Sequence[str], folder: Path, recipe: Recipe) -> "Records":
+    def at(cls, locations: str | Sequence[str], folder: Path, recipe: Recipe) -> Records:
         """Returns the records at paths as a policy gives them, relative to `folder`."""
         records = cls([], recipe=recipe)
         locations = [locations] if isinstance(locations, str) else locations

@@ -14,6 +14,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import xxhash
+lazy import datasets
+lazy import pyarrow
+lazy from pyarrow import ipc, parquet
+lazy from python_calamine import CalamineError, CalamineWorkbook
 
 from pandora_audit.errors import InputError, printable
 from pandora_audit.records import text_files
@@ -174,8 +178,6 @@ class File:
             yield from table_rows(delimited_rows(file, self.name, recipe, separator, spaced=spaced), self.name, recipe)
 
     def _sheet(self) -> Iterator[Cells]:
-        from python_calamine import CalamineError, CalamineWorkbook
-
         try:
             with open_bytes(self.path) as file:
                 book = CalamineWorkbook.from_filelike(file)
@@ -196,9 +198,6 @@ class File:
             yield [str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell) for cell in row]
 
     def _columnar(self) -> Rows:
-        import pyarrow
-        from pyarrow import ipc, parquet
-
         try:
             with open_bytes(self.path) as file:
                 if self.suffix == ".parquet":
@@ -282,8 +281,6 @@ class Dataset:
 
     @cached_property
     def _loaded(self) -> Memory:
-        import datasets
-
         try:
             if self._saved:
                 data = datasets.load_from_disk(self.location)

@@ -21,7 +21,7 @@ class Spelt:
     ends: Ints
 
     @classmethod
-    def of(cls, pieces: Sequence[str]) -> "Spelt":
+    def of(cls, pieces: Sequence[str]) -> Spelt:
         return cls("".join(pieces), np.cumsum([len(piece) for piece in pieces]))
 
     def tokens_of(self, start: int, end: int) -> slice:

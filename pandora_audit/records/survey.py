@@ -164,7 +164,8 @@ def _ranked_copies(tally: Tally, lengths: Ints) -> Ints:
     _, counts, tags = tally.totals()
     places = _places(tags)
     weights = (counts.astype(np.int64) - 1) * lengths[places]
-    return np.stack([places, counts], 1)[np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]]
+    ranked: Ints = np.stack([places, counts], 1)[np.argsort(-weights, kind="stable")]
+    return ranked[: np.count_nonzero(weights)]
 
 
 def _ranked_passages(tally: Tally, rows: int) -> Ints:
@@ -176,7 +177,8 @@ def _ranked_passages(tally: Tally, rows: int) -> Ints:
     _, starts, row_of = np.unique(tags, return_index=True, return_inverse=True)
     among_the_first = np.arange(len(tags)) - starts[row_of] < _FULL_PASSAGE_SHINGLES
     weights = np.bincount(row_of, (counts - 1) * among_the_first)
-    return np.stack([_places(tags[starts]), counts[starts]], 1)[np.argsort(-weights, kind="stable")]
+    ranked: Ints = np.stack([_places(tags[starts]), counts[starts]], 1)[np.argsort(-weights, kind="stable")]
+    return ranked
 
 
 def _holders(counts: Ints, tags: Hashes, sampled: list[int]) -> list[int]:

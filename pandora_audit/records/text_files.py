@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+lazy import pyarrow
+lazy from charset_normalizer import from_bytes
+
 from pandora_audit.errors import InputError
 from pandora_audit.records.layouts import KNOWN_COLUMNS
 
@@ -31,8 +34,6 @@ class Surroundings:
 
 
 def _open_zstd(path: Path, mode: str) -> Any:
-    import pyarrow
-
     return io.BufferedReader(pyarrow.input_stream(path.open(mode), compression="zstd"))
 
 
@@ -57,8 +58,6 @@ def open_text(path: Path, *, is_json: bool = False, newline: str | None = None) 
 
 
 def _encoding(file: IO[bytes]) -> str:
-    from charset_normalizer import from_bytes
-
     # The encodings agree on ASCII, so the sample is the first stretch that is anything else.
     blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
     sample = next((block for block in blocks if not block.isascii() or b"\0" in block), None)
@@ -133,7 +132,7 @@ def _is_json_lines(file: IO[str]) -> bool:
         json.loads(first)
     except json.JSONDecodeError as error:
         return error.pos < len(first)
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         pass  # Reading the row says what is wrong with it.
     return True
 
@@ -143,6 +142,6 @@ def _parse(text: str, name: str, number: int | None) -> object:
         return json.loads(text)
     except json.JSONDecodeError as error:
         where = f"row {number or error.lineno} is not valid JSON: {error.msg} (column {error.colno})"
-    except (RecursionError, ValueError):
+    except RecursionError, ValueError:
         where = f"row {number or 1} is nested too deeply, or holds a number too long, to read"
     raise InputError(f"{name} {where}.")

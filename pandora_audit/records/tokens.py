@@ -30,7 +30,7 @@ class Tokens:
     """How many more tokens the record has, at least, than the limit let us read."""
 
     @classmethod
-    def continuing(cls, prefix: Ints, suffix: Ints) -> "Tokens":
+    def continuing(cls, prefix: Ints, suffix: Ints) -> Tokens:
         """Returns a prefix and its continuation as one record, in which only the continuation is scored."""
         reply = np.arange(len(prefix) + len(suffix)) >= len(prefix)
         return cls(np.concatenate([prefix, suffix]), reply, reply)

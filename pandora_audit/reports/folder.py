@@ -51,7 +51,7 @@ def _is_ours(path: Path) -> bool:
         return b"<title>Privacy audit: " in content[:1000]
     try:
         report = json.loads(content)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     known = isinstance(report, dict) and report.keys() <= Report.model_fields.keys()
     return known and report.get("verdict", "") in ("pass", "fail", "inconclusive", None)

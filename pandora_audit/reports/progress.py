@@ -2,12 +2,13 @@
 
 import os
 import time
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
+
+lazy from rich.console import Console
+lazy from rich.markup import escape
+lazy from rich.progress import Progress
 
 from pandora_audit.errors import printable
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 _LINE_SECONDS = 15
 
@@ -41,11 +42,7 @@ class Display:
             self._bar.stop()
         self._bar, self._task = None, ""
 
-    def _new_bar(self, task: str) -> "Progress":
-        from rich.console import Console
-        from rich.markup import escape
-        from rich.progress import Progress
-
+    def _new_bar(self, task: str) -> Progress:
         bar = Progress(console=Console(file=self._stream), transient=True, redirect_stdout=False, redirect_stderr=False)
         bar.add_task(escape(printable(task)[-48:]))
         bar.start()

@@ -130,7 +130,7 @@ class Findings(Stored):
     people: list[PersonRisk] = []
     """The people who are most at risk."""
 
-    def with_more(self, other: "Findings") -> "Findings":
+    def with_more(self, other: Findings) -> Findings:
         """Returns these findings with those of a later test, or of another process that measured other figures."""
         superseded = self._measured <= other._measured
         return self.model_copy(

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pandora_audit.audit.audit import Audit
 from pandora_audit.audit.inputs import AuditOptions
@@ -26,9 +26,7 @@ from pandora_audit.run.targets import find_targets
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.progress import Progress, silent
 from pandora_audit.support.secrecy import guarded
-
-if TYPE_CHECKING:
-    from pandora_audit.models.ranks import Ranks
+lazy from pandora_audit.models.ranks import Ranks
 
 NO_TARGET = "No target is set. Give the model to audit as a flag, or as `target` in the policy."
 
@@ -36,7 +34,7 @@ NO_TARGET = "No target is set. Give the model to audit as a flag, or as `target`
 class Run:
     @guarded
     def __init__(
-        self, flags: Flags, progress: Progress = silent, root: Path | None = None, ranks: "Ranks | None" = None
+        self, flags: Flags, progress: Progress = silent, root: Path | None = None, ranks: Ranks | None = None
     ) -> None:
         self.flags, self.problems = flags, Problems()
         self.policy, self.folder = read_policy(flags, self.problems, root)

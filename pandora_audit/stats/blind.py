@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+lazy from scipy import sparse
+lazy from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+lazy from sklearn.linear_model import LogisticRegression
 
 from pandora_audit.stats.estimate import Bools, Floats, Ints, effective_count
 from pandora_audit.stats.folds import cross_fit
@@ -11,10 +14,6 @@ from pandora_audit.stats.roc import Roc
 
 def blind_auc(texts: Sequence[str], labels: Bools, groups: Ints, *, seed: int) -> float:
     """The cross-fitted AUC of a classifier on words and length."""
-    from scipy import sparse
-    from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
-    from sklearn.linear_model import LogisticRegression
-
     # Scripts written without spaces count each character as a word.
     counts = HashingVectorizer(token_pattern=r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+|[^\w\s]")
     words = counts.set_params(alternate_sign=False, norm=None, binary=True).transform(texts)

@@ -67,4 +67,4 @@ def gap_z(first: Floats, second: Floats) -> float:
     if min(len(first), len(second)) < 8:
         return 0.0
     error = np.sqrt(first.var(ddof=1) / len(first) + second.var(ddof=1) / len(second))
-    return float((first.mean() - second.mean()) / max(error, 1e-12))
+    return float((first.mean() - second.mean()) / max(float(error), 1e-12))

@@ -33,7 +33,7 @@ class Roc:
     seed: int = 0
 
     @classmethod
-    def of(cls, members: Floats, holdout: Floats, *, seed: int = 0) -> "Roc":
+    def of(cls, members: Floats, holdout: Floats, *, seed: int = 0) -> Roc:
         """For records that are all independent."""
         return cls(members, holdout, np.arange(len(members)), np.arange(len(holdout)), seed)
 

@@ -1,19 +1,16 @@
 """How the engine says what it is doing without printing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 Progress = Callable[[str, int, int], None]
 """Called with a task's name, the units done and the units in all."""
-
-T = TypeVar("T")
 
 
 def silent(task: str, done: int, total: int) -> None:
     """The library's default: report nothing."""
 
 
-def tracked(items: Sequence[T], task: str, progress: Progress) -> Iterator[T]:
+def tracked[T](items: Sequence[T], task: str, progress: Progress) -> Iterator[T]:
     for done, item in enumerate(items):
         progress(task, done, len(items))
         yield item

@@ -12,17 +12,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from pandora_audit.errors import AuditError
 
 DEBUG_VARIABLE = "PANDORA_AUDIT_DEBUG"
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def guarded(function: Callable[P, R]) -> Callable[P, R]:
+def guarded[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Mark a way into the engine."""
 
     @functools.wraps(function)

@@ -19,7 +19,7 @@ class Settings(BaseModel):
     )
 
     @classmethod
-    def parse(cls, values: "Mapping[str, Any] | Self | None", where: str) -> Self:
+    def parse(cls, values: Mapping[str, Any] | Self | None, where: str) -> Self:
         if isinstance(values, cls):
             return values
         try:

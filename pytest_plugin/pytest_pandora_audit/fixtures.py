@@ -20,7 +20,7 @@ PARTS = {
 """The fixtures that a conftest may override, and what the engine calls them."""
 
 
-def _run(request: pytest.FixtureRequest) -> "Run":
+def _run(request: pytest.FixtureRequest) -> Run:
     if RUN not in request.config.stash:
         pytest.skip("needs --privacy-audit")
     return request.config.stash[RUN]
@@ -33,31 +33,31 @@ def privacy_target(request: pytest.FixtureRequest) -> str:
 
 
 @pytest.fixture(scope="session")
-def target_model(request: pytest.FixtureRequest, privacy_target: str) -> "Scoring | None":
+def target_model(request: pytest.FixtureRequest, privacy_target: str) -> Scoring | None:
     """The model to audit. Override it with a path, a hub name, or a live `(model, tokenizer)`."""
     return _run(request).models(privacy_target)[0]
 
 
 @pytest.fixture(scope="session")
-def base_model(request: pytest.FixtureRequest, privacy_target: str) -> "Scoring | None":
+def base_model(request: pytest.FixtureRequest, privacy_target: str) -> Scoring | None:
     """The model that the target was fine-tuned from."""
     return _run(request).models(privacy_target)[1]
 
 
 @pytest.fixture(scope="session")
-def member_set(request: pytest.FixtureRequest) -> "Records | None":
+def member_set(request: pytest.FixtureRequest) -> Records | None:
     """The records that the target was trained on. Override it with a path, a list, or a `Dataset`."""
     return _run(request).members
 
 
 @pytest.fixture(scope="session")
-def holdout_set(request: pytest.FixtureRequest) -> "Records | None":
+def holdout_set(request: pytest.FixtureRequest) -> Records | None:
     """Records of the same kind that the target never saw."""
     return _run(request).holdout
 
 
 @pytest.fixture(scope="session")
-def canary_set(request: pytest.FixtureRequest) -> "Records | None":
+def canary_set(request: pytest.FixtureRequest) -> Records | None:
     """Made-up records, half of them planted in the training data."""
     return _run(request).canaries
 
@@ -71,7 +71,7 @@ def privacy_audit(
     member_set: Any,
     holdout_set: Any,
     canary_set: Any,
-) -> "Audit":
+) -> Audit:
     """The audit of `target_model`."""
     run = _run(request)
     run.problems.raise_if_any()  # an xdist worker has had no preflight
@@ -81,7 +81,7 @@ def privacy_audit(
 
 
 @pytest.fixture(scope="session")
-def privacy_audits(request: pytest.FixtureRequest) -> "dict[str, Audit]":
+def privacy_audits(request: pytest.FixtureRequest) -> dict[str, Audit]:
     """Every target's audit, by name."""
     run = _run(request)
     if len(run.names) == 1:

@@ -35,7 +35,7 @@ def test_the_arguments_of_a_tool_call_in_a_later_turn_count(world):
         return {"messages": [*chat(first, reply, second), {"role": "assistant", "content": "", "tool_calls": [call]}]}
 
     parts = [words(100, seed, length) for seed, length in enumerate((5, 52, 5, 14))]
-    rows = list(map(row, *parts))
+    rows = list(map(row, *parts, strict=True))
     others = [
         row(*pair, parts[3][n % 5])
         for n, pair in enumerate(zip(*(words(150, seed, 3) for seed in (5, 6, 7)), strict=True))

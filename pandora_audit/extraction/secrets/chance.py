@@ -62,7 +62,7 @@ class Formats:
         bits[in_a_word] = bits[in_a_word].clip(max=_WORD_LETTER_BITS)
         if "@" in secret.value:
             domain = bits[len(squeezed(secret.value.partition("@")[0])) :]
-            domain *= _MOST_DOMAIN_BITS / max(domain.sum(), _MOST_DOMAIN_BITS)
+            domain *= _MOST_DOMAIN_BITS / max(float(domain.sum()), _MOST_DOMAIN_BITS)
         return np.stack([bits, bits * ~in_a_word])
 
     def _shared_bits(self, key: str, gram: str) -> float:

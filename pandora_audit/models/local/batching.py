@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -12,8 +11,6 @@ from pandora_audit.errors import AuditError
 from pandora_audit.models.local.network import Network, agree
 from pandora_audit.models.local.placement import return_memory
 from pandora_audit.stats.estimate import Ints
-
-T = TypeVar("T")
 
 _SHARED_BY = 8
 _CHECKED_TOKENS = 256
@@ -25,7 +22,7 @@ def batch_tokens(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 16_384
 
 
-def in_batches(
+def in_batches[T](
     lengths: Sequence[int], budget: int, work: Callable[[list[int]], T], switch: int | None = None
 ) -> Iterator[tuple[list[int], T]]:
     """Calls `work` on the places of sequences that pad to at most `budget` tokens.

@@ -10,6 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+lazy from huggingface_hub import snapshot_download, try_to_load_from_cache
+lazy from huggingface_hub.errors import LocalEntryNotFoundError
+lazy from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
 from pandora_audit.errors import InputError
 from pandora_audit.models.folders import holds_model, models_inside
 from pandora_audit.records.recipe import RECIPE_FILE, Training
@@ -35,7 +39,7 @@ class Checkpoint:
     mixed_precision = False
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
+    def find(cls, name: str, revision: str | None = None) -> Checkpoint:
         """Returns the folder of that name, or else downloads the model from the hub."""
         folder = Path(name).expanduser()
         if folder.is_file():
@@ -142,10 +146,6 @@ class Checkpoint:
 def _download(name: str, revision: str | None) -> Path:
     if not _HUB_NAME.fullmatch(name):
         raise InputError(f"There is no model folder at {name}.")
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import LocalEntryNotFoundError
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     hidden = isinstance(cached, str) and not are_progress_bars_disabled()  # only a first download is worth showing
     try:

@@ -206,7 +206,7 @@ class _Embeddings:
         self.output = output.requires_grad_()
         return output.clone()  # some models scale it in place
 
-    def __enter__(self) -> "_Embeddings":
+    def __enter__(self) -> _Embeddings:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -10,6 +10,8 @@ from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
+lazy from pandora_audit.models.local import loading, updates
+lazy from pandora_audit.models.local.network import Network
 
 
 def verify_base(spec: ModelSpec, cache: Cache) -> bool:
@@ -39,15 +41,12 @@ def verify_base(spec: ModelSpec, cache: Cache) -> bool:
 
 def _same_weights(given: ModelSpec, named: Checkpoint) -> bool:
     """Returns whether the two are equal once both are held as coarsely as either of them is stored."""
-    from pandora_audit.models.local import loading, updates
-    from pandora_audit.models.local.network import Network
-
     sources = (given.source, named)
     dtype = next((each.stored_dtype for each in sources if each.stored_dtype in ("bfloat16", "float16")), "float32")
     options = given.options.model_copy(update={"dtype": dtype, "quantization": None})
     coarse = ModelSpec(named, options, quantized_as=next((each for each in sources if each.quantization), None))
 
-    def sketches(spec: ModelSpec) -> "updates.Sketches":
+    def sketches(spec: ModelSpec) -> updates.Sketches:
         module = spec.source.module if isinstance(spec.source, Live) else loading.load(spec)
         return updates.sketch_weights(Network(module, spec.name), rank=1)
 

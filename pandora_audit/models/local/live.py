@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import xxhash
+lazy import torch
 
 from pandora_audit.errors import InputError
 from pandora_audit.records.recipe import Training
@@ -56,8 +57,6 @@ class Live:
 
     def _hash(self, *, sampled: bool) -> str:
         """Covers the weights, and the switches by which peft changes a model's output without touching them."""
-        import torch
-
         module, hasher = self.module, xxhash.xxh3_128()
         # Not `state_dict()`: on a CPU, bitsandbytes requantises there, which would change the model.
         buffers = [each for each in module.named_buffers() if "inv_freq" not in each[0]]  # that one follows the input

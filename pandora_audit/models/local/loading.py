@@ -12,6 +12,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
+lazy from peft import PeftModel
 
 from pandora_audit.errors import AuditError, InputError
 from pandora_audit.models.local import placement
@@ -35,7 +36,7 @@ def load(spec: ModelSpec) -> Any:
             torch.default_generator.manual_seed(0)
             _refuse_stale_recipe(source)
             return _adapted(spec, source) if source.is_adapter else _full(spec, source)
-    except (AuditError, MemoryError, torch.OutOfMemoryError):
+    except AuditError, MemoryError, torch.OutOfMemoryError:
         raise
     except Exception as error:  # no record is in play yet, so the library's own words are safe to show
         raise InputError(f"Cannot load {spec.name}: {type(error).__name__}: {str(error)[:600]}") from None
@@ -85,8 +86,6 @@ def _take_quantized_layers(base: Any, target: Any) -> None:
 
 
 def _adapted(spec: ModelSpec, checkpoint: Checkpoint, *, merge: bool = True) -> Any:
-    from peft import PeftModel
-
     assert spec.base
     if spec.base.source.adapter_config:
         raise InputError(f"The base of the adapter {spec.name} is itself an adapter. Merge that one first.")
@@ -108,7 +107,7 @@ def _adapted(spec: ModelSpec, checkpoint: Checkpoint, *, merge: bool = True) -> 
             merged = module.merge_and_unload()
             if agree(merged(input_ids=ids).logits, before):
                 return merged
-        except (NotImplementedError, ValueError):
+        except NotImplementedError, ValueError:
             pass
     merged = module = base = None
     return _adapted(spec, checkpoint, merge=False)

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import torch
+lazy from torch import Tensor
 
 from pandora_audit.errors import InputError, NotMeasurableError, printable
 from pandora_audit.models.decoding import Decoding
@@ -34,12 +36,19 @@ from pandora_audit.models.options import ModelOptions
 from pandora_audit.stats.estimate import Floats, Ints
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from pandora_audit.models.local.network import Network
-    from pandora_audit.models.update import Changes, GradientBatch, Update
+lazy from pandora_audit.models.local import (
+    generation,
+    gradients,
+    loading,
+    placement,
+    precision,
+    scoring,
+    student,
+    update_gradients,
+)
+lazy from pandora_audit.models.local import updates as differences
+lazy from pandora_audit.models.local.network import Network
+lazy from pandora_audit.models.update import Changes, GradientBatch, Update
 
 
 class Model(Scoring):
@@ -76,11 +85,9 @@ class Model(Scoring):
         return self.network.module
 
     @property
-    def network(self) -> "Network":
+    def network(self) -> Network:
         """The loaded model. Do not keep it while using another: it is let go when memory is short."""
         if self._network is None:
-            from pandora_audit.models.local import loading, network, placement
-
             source = self.spec.source
             if isinstance(source, Checkpoint) and not placement.has_room(self.spec):
                 # Memory belongs to the whole process, so the models of other audits make room too.
@@ -90,7 +97,7 @@ class Model(Scoring):
                 placement.return_memory()
             module = source.module if isinstance(source, Live) else loading.load(self.spec)
             self.check_unchanged()
-            self._network = network.Network(module, self.name, fast_kernels=self.spec.options.fast_kernels)
+            self._network = Network(module, self.name, fast_kernels=self.spec.options.fast_kernels)
         return self._network
 
     def fingerprint(self, cache: Cache) -> str:
@@ -146,19 +153,13 @@ class Model(Scoring):
 
     @cached_property
     def _size(self) -> Size:
-        from pandora_audit.models.local.placement import size_of
-
-        return size_of(self.spec)
+        return placement.size_of(self.spec)
 
     def score(self, sequences: Sequence[Ints]) -> Scored:
-        from pandora_audit.models.local.scoring import score
-
         with self.network.running() as network:
-            yield from score(network, sequences)
+            yield from scoring.score(network, sequences)
 
     def score_exactly(self, sequences: Sequence[Ints], target: Scoring) -> Scored:
-        from pandora_audit.models.local import placement, precision, scoring
-
         if self._has_reduced_matmuls():
             raise NotMeasurableError(
                 "This process has TF32 or bf16 matrix products turned on, as training scripts often do. Call "
@@ -178,64 +179,48 @@ class Model(Scoring):
     def suffix_probabilities(
         self, decoding: Decoding, sequences: Sequence[Ints], starts: Sequence[int]
     ) -> Iterator[tuple[int, float]]:
-        from pandora_audit.models.local.generation import suffix_probabilities
-
         with self.network.running() as network:
-            yield from suffix_probabilities(network, decoding, sequences, starts)
+            yield from generation.suffix_probabilities(network, decoding, sequences, starts)
 
     def generate(
         self, decoding: Decoding, prefixes: Sequence[Ints], lengths: Sequence[int], count: int, rng: np.random.Generator
     ) -> Iterator[tuple[int, Ints]]:
-        from pandora_audit.models.local.generation import generate
-
         with self.network.running() as network:
-            yield from generate(network, decoding, prefixes, lengths, count, rng)
+            yield from generation.generate(network, decoding, prefixes, lengths, count, rng)
 
     @contextmanager
-    def logits_oracle(self) -> "Iterator[Callable[[Ints], Tensor]]":
-        import torch
-
+    def logits_oracle(self) -> Iterator[Callable[[Ints], Tensor]]:
         with self.network.running() as network:
             yield lambda ids: network.logits(network.hidden(torch.tensor(ids[None]))[0])
 
-    def find_updates(self, base: Scoring, *, rank: int) -> "Changes":
-        from pandora_audit.models.local.updates import find_updates
-
+    def find_updates(self, base: Scoring, *, rank: int) -> Changes:
         if not isinstance(base, Model):
             raise NotMeasurableError(f"The weights of {base.name} are not at hand, so the update cannot be read.")
-        return find_updates(lambda: self.network, lambda: base.network, rank=rank)
+        return differences.find_updates(lambda: self.network, lambda: base.network, rank=rank)
 
     def update_gradients(
-        self, updates: "Sequence[Update]", spans: Sequence[Span], *, strength: float
-    ) -> "Generator[GradientBatch, None, None]":
-        from pandora_audit.models.local.update_gradients import update_gradients
+        self, updates: Sequence[Update], spans: Sequence[Span], *, strength: float
+    ) -> Generator[GradientBatch]:
+        return update_gradients.update_gradients(self.network, updates, spans, strength=strength)
 
-        return update_gradients(self.network, updates, spans, strength=strength)
-
-    def input_gradients(self, spans: Sequence[Span]) -> "Iterator[tuple[int, Tensor]]":
-        from pandora_audit.models.local.gradients import input_gradients
-
+    def input_gradients(self, spans: Sequence[Span]) -> Iterator[tuple[int, Tensor]]:
         with self.network.running(gradients=True) as network:
-            yield from input_gradients(network, spans)
+            yield from gradients.input_gradients(network, spans)
 
     def weight_sizes(self) -> list[int]:
         return [weight.numel() for weight in self.network.weights]
 
-    def weight_gradients(self, spans: Sequence[Span], sink: GradientSink) -> "Iterator[Tensor]":
-        from pandora_audit.models.local.gradients import weight_gradients
-
+    def weight_gradients(self, spans: Sequence[Span], sink: GradientSink) -> Iterator[Tensor]:
         with self.network.running(gradients=True) as network:
-            yield from (weight_gradients(network, span, sink) for span in spans)
+            yield from (gradients.weight_gradients(network, span, sink) for span in spans)
 
     def score_perturbed(self, sequences: Sequence[Ints], *, noise: float, seed: int) -> Scored:
         with self.network.perturbed(noise, seed=seed):
             yield from self.score(sequences)
 
     def imitate(self, lessons: Sequence[Lesson], sequences: Sequence[Ints], fit: Fit) -> list[Floats]:
-        from pandora_audit.models.local.student import imitate
-
         with self.network.running(gradients=True) as network:
-            return imitate(network, lessons, sequences, fit)
+            return student.imitate(network, lessons, sequences, fit)
 
 
 def _reduced_matmuls() -> list[str]:

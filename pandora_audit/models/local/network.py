@@ -66,11 +66,11 @@ class Network:
             if not agree(replayed[0], expected):
                 raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
             self.plain_head = type(self.head) is torch.nn.Linear and all(
-                map(agree, self.head(states).chunk(2), replayed)
+                map(agree, self.head(states).chunk(2), replayed, strict=True)
             )
 
     @contextmanager
-    def running(self, *, gradients: bool = False) -> Iterator["Network"]:
+    def running(self, *, gradients: bool = False) -> Iterator[Network]:
         """Makes the model ready for the methods below, and leaves a live model as it was found."""
         kernels = accelerated(self.module, frozen=True) if self._fast_kernels else nullcontext()
         no_autocast = torch.autocast(self.device.type, enabled=False)

@@ -90,5 +90,5 @@ def _free_memory() -> int:
     try:
         with open("/sys/fs/cgroup/memory.max") as limit:
             return min(free, int(limit.read()) - int(psutil.Process().memory_info().rss))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return free

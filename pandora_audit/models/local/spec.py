@@ -14,7 +14,7 @@ class ModelSpec:
     options: ModelOptions
     tokenizer: Any = None
     """A tokenizer or its location, if the user gave one."""
-    base: "ModelSpec | None" = None
+    base: ModelSpec | None = None
     quantized_as: Checkpoint | Live | None = None
     """The quantised model that this one is compared with, and whose quantisation it takes on."""
 
@@ -23,7 +23,7 @@ class ModelSpec:
         return self.source.name
 
     @property
-    def beneath(self) -> "ModelSpec | None":
+    def beneath(self) -> ModelSpec | None:
         """The base, if this is a saved adapter, which loads on top of it."""
         return self.base if isinstance(self.source, Checkpoint) and self.source.adapter_config else None
 

@@ -33,6 +33,9 @@ _FIRST_DISTANCE = 0.003
 _RATE_OF_A = 1.2  # as a multiple of B's
 _BETAS = (0.7, 0.99)
 _WARM_UP = 0.02
+_LAST_RATE = 0.0
+_AVERAGED = 0.0
+_LAYER_POWER = 1.0
 _GAUGE_STEPS = 4
 _LEAST_EFFECT = 0.01  # as a share of the median layer's, so that no step on an idle layer is huge
 _SHARED_TOKENS = 12
@@ -132,7 +135,9 @@ def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[st
     if not sizes:
         raise NotMeasurableError(f"{network.name} has no linear layer that a student could adapt.")
     adapters, least = {}, _LEAST_EFFECT * float(np.median(list(sizes.values())))
+    usual = float(np.exp(np.log(list(sizes.values())).mean()))
     for name, size in sizes.items():
+        size = usual * (size / usual) ** _LAYER_POWER
         (inputs, outputs), device = widths(network.layers[name]), squares[name][0].device
         a = torch.randn(_RANK, inputs, generator=generator).to(device).requires_grad_()
         b = torch.zeros(outputs, _RANK, device=device, requires_grad=True)
@@ -182,6 +187,8 @@ def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step])
     """Yields after each step of Adam."""
     a_weights, b_weights = [each.a for each in adapters], [each.b for each in adapters]
     optimizer = torch.optim.Adam([{"params": a_weights}, {"params": b_weights}], betas=_BETAS, eps=1e-20, fused=True)
+    weights = [*a_weights, *b_weights]
+    means = [each.detach().clone() for each in weights]
     for done, step in enumerate(steps):
         _backward(network, step)
         squares = torch.stack([each.detach().square().mean().to(network.device) for each in b_weights])
@@ -189,7 +196,12 @@ def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step])
         optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = _RATE_OF_A * rate, rate
         optimizer.step()
         optimizer.zero_grad()
+        if _AVERAGED:
+            torch._foreach_lerp_(means, [each.detach() for each in weights], min(1, 1 / (_AVERAGED * len(steps))))
         yield
+    if _AVERAGED:
+        for weight, mean in zip(weights, means, strict=True):
+            weight.data.copy_(mean)
 
 
 def _rate(distance: float, done: int, total: int) -> float:
@@ -198,7 +210,7 @@ def _rate(distance: float, done: int, total: int) -> float:
     A rate that is too low never reaches the teacher, and one that is too high leaves noise in the student. What suits
     one teacher is thirty times too much for another, so it starts low and grows only while the steps add up.
     """
-    schedule = min((done + 1) / (_WARM_UP * total), 1 - done / total)
+    schedule = min((done + 1) / (_WARM_UP * total), 1 - (1 - _LAST_RATE) * done / total)
     return float(_GROWTH * (distance + _FIRST_DISTANCE) * schedule / (done + 5) ** _POWER / total ** (0.5 - _POWER))
 
 

@@ -3,6 +3,9 @@
 import os
 from typing import Any
 
+lazy from tokenizers import Tokenizer
+lazy from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
 from pandora_audit.errors import InputError
 from pandora_audit.models.interface import NO_TOKENIZER
 from pandora_audit.models.local.checkpoint import Checkpoint
@@ -32,8 +35,6 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         raise InputError(f"{spec.name} has no tokenizer. Save the one used in training beside it, or set `base`.")
     if not isinstance(found, Checkpoint | str | os.PathLike):
         return found
-    from transformers import AutoTokenizer
-
     location = found.folder if isinstance(found, Checkpoint) else found
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=spec.options.trust_remote_code)
@@ -51,9 +52,6 @@ def load_variants(spec: ModelSpec, usual: Any) -> dict[str, Any]:
     found = _locate(spec)
     if not isinstance(found, Checkpoint) or not usual.is_fast or not (found.folder / "tokenizer.json").exists():
         return {}
-    from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerFast
-
     saved = Tokenizer.from_file(str(found.folder / "tokenizer.json"))
     if all(repr(getattr(saved, step)) == repr(getattr(usual.backend_tokenizer, step)) for step in _SPLITTING):
         return {}

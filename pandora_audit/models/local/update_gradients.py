@@ -33,7 +33,7 @@ class _Tap:
 
 def update_gradients(
     network: Network, updates: Sequence[Update], spans: Sequence[Span], *, strength: float
-) -> Generator[GradientBatch, None, None]:
+) -> Generator[GradientBatch]:
     """Yields the gradients of each record's summed loss by both `sides` of the updates that are read.
 
     All `updates` are applied at `strength`. The backward pass stops at the earliest layer that is read.
