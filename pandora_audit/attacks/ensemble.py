@@ -15,7 +15,7 @@ from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import Learner
 from pandora_audit.stats.roc import share_outranked
 
-_INVERSE_PENALTY = 0.02  # a freer fit chases noise where the signal is weak
+_PENALTY = 50  # a freer fit chases noise where the signal is weak
 _STACKED_SCALE = 5.0  # the stacked attacks are few and strong, so their weights are penalised less
 _SERVED = ("min_k_plus_plus", "mimic")
 
@@ -38,7 +38,7 @@ def ensemble(evidence: Evidence, stacked: Sequence[Floats]) -> Learner:
     table = np.stack([*columns, *(_STACKED_SCALE * _normal_scores(each) for each in stacked)], 1)
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
-        classifier = LogisticRegression(C=_INVERSE_PENALTY, class_weight="balanced").fit(table[fit], labels)
+        classifier = LogisticRegression(alpha=_PENALTY, class_weight="balanced").fit(table[fit], labels)
         return np.asarray(classifier.decision_function(table[test]))
 
     return learner

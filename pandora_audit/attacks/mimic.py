@@ -41,9 +41,9 @@ def mimic(evidence: Evidence, groups: Ints, *, epochs: Annotated[int, Field(ge=1
 def student_log_probs(evidence: Evidence, groups: Ints, fold: int, *, epochs: int) -> dict[int, Floats]:
     """Returns, for each record of the fold, the log-probabilities of a student that saw neither it nor its group.
 
-    The student is fitted on every token, whichever are selected, so readings of the same records share it.
+    The student is fitted on every token before the cut-off, so loss masks share it.
     """
-    models, cache = evidence.models, evidence.models.workspace.cache
+    evidence, models, cache = evidence.truncated(), evidence.models, evidence.models.workspace.cache
     assert models.base
     codes = np.unique(groups, return_inverse=True)[1]
     if codes.max() + 1 < FOLDS:

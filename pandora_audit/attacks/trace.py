@@ -33,6 +33,7 @@ _KERNEL_RIDGE = 0.03
 _A_WEIGHT = 0.3  # A is mostly its random start, so it says less than B
 _TWIN_SIMILARITY = 0.4
 _MOST_FITTED = 2000
+_FITS = 2 * FOLDS  # with and without members among the records fitted on
 _CPU = torch.device("cpu")
 
 
@@ -69,7 +70,7 @@ def trace_learner(evidence: Evidence, reach: Reach) -> Learner:
         # Members of other folds show what records share as well as non-members do, so a small holdout is enough.
         chosen = np.random.default_rng(models.seed).permutation(fit.argsort())[:_MOST_FITTED]
         by_b, by_a = (trace_scores(store, fit[chosen], labels[chosen], test, product, device) for store in stores)
-        progress("Matching gradients with the update", next(folds) % FOLDS + 1, FOLDS)
+        progress("Matching gradients with the update", next(folds) % _FITS + 1, _FITS)
         return by_b + _A_WEIGHT * by_a
 
     weights_read = sum(update.weights_read for update, reached in zip(read, has_gradient, strict=True) if reached)

@@ -120,6 +120,17 @@ class Evidence:
         tokens, target_all = [self.tokens[index] for index in kept], [self.target_all[index] for index in kept]
         return replace(self, tokens=tokens, target_all=target_all, base_all=base_all)
 
+    def truncated(self) -> Evidence:
+        """Returns the records as they would be had the selection's cut-off been stated, with nothing after it."""
+        end = self.selection.max_length
+        tokens = [Tokens(each.ids[:end], each.reply[:end], each.scorable[:end]) for each in self.tokens]
+
+        def shortened(stats: list[TokenStats]) -> list[TokenStats]:
+            return [TokenStats(each.table[: len(own.sequence) - 1]) for each, own in zip(stats, tokens, strict=True)]
+
+        base_all = self.base_all and shortened(self.base_all)
+        return replace(self, tokens=tokens, target_all=shortened(self.target_all), base_all=base_all)
+
     def against(self, reference: Scoring) -> Evidence:
         """Returns the same records with `reference` in the base's place."""
         models = replace(self.models, base=reference)

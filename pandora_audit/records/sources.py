@@ -184,7 +184,7 @@ class File:
             sheets = {
                 position: (title, sheet)
                 for position, title in enumerate(book.sheet_names, 1)
-                if (sheet := book.get_sheet_by_name(title)).start is not None
+                if (sheet := book.get_sheet_by_name(title, load_merged_cells=False)).start is not None
             }
         except CalamineError:
             raise InputError(f"{self.name} is damaged or locked, or is not an Excel workbook.") from None

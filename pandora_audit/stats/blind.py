@@ -22,7 +22,7 @@ def blind_auc(texts: Sequence[str], labels: Bools, groups: Ints, *, seed: int) -
     features = sparse.hstack([words, ((length - length.mean()) / (length.std() + 1e-9))[:, None]], format="csr")
 
     def learner(fit: Ints, known: Bools, test: Ints) -> Floats:
-        classifier = LogisticRegression(solver="liblinear", class_weight="balanced", random_state=0)
+        classifier = LogisticRegression(class_weight="balanced", max_iter=1000)
         return np.asarray(classifier.fit(features[fit], known).decision_function(features[test]))
 
     scores = cross_fit(learner, labels, groups, seed=seed)

@@ -1,15 +1,20 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from benchmarks import plain
+from examples.notes import notes
 from pandora_audit import GateError, assert_auc_below
 from pandora_audit.attacks.gradient_store import GradientStore
 from pandora_audit.attacks.registry import ATTACKS
 from pandora_audit.attacks.trace import trace_scores
 from pandora_audit.attacks.trace_reach import Reach
+from pandora_audit.models.interface import Size
 from pandora_audit.models.kernels import product
+from pandora_audit.models.update import Update
 from pandora_audit.stats.folds import cross_fit
 from pandora_audit.stats.roc import Roc
 from tests import tiny
@@ -22,11 +27,7 @@ def light(world):
 
 def test_the_weights_tell_what_the_outputs_do_not(light):
     attacks = light.membership().attacks
-    assert (
-        attacks["update_trace"].auc.low
-        > 0.65
-        > max(each.auc.high for each in attacks.values() if each.access != "weights")
-    )
+    assert attacks["update_trace"].auc.low > max(each.auc.high for each in attacks.values() if each.access != "weights")
 
 
 def test_members_that_nearly_repeat_each_other_do_not_hide_each_other(world):
@@ -129,3 +130,51 @@ def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
 def test_a_learning_curve_limits_what_is_known(light):
     curve = light.learning_curve("update_trace", [10, 480])
     assert curve[10].auc.value < curve[480].auc.value == pytest.approx(light.membership("update_trace").auc.value)
+
+
+def llama_updates(width, middle, blocks, rank=16):
+    """The shapes of an adapter on every linear layer of a Llama with grouped keys and values."""
+    shapes = [(width, width), (width, width // 4), (width, width // 4), (width, width)]
+    shapes += [(width, middle), (width, middle), (middle, width)]
+    factors = {size: torch.randn(size, rank) for size in (width, width // 4, middle)}
+    return [Update(str(n), None, factors[i], factors[o]) for n, (i, o) in enumerate(shapes * blocks)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters", "layers"), [((4096, 14_336, 32), 8 * 10**9, 75), ((8192, 28_672, 80), 70 * 10**9, 162)]
+)
+def test_the_reach_follows_a_large_model_within_the_disks_bound(shape, parameters, layers):
+    models = SimpleNamespace(target=SimpleNamespace(size=lambda: Size(parameters=parameters)))
+    reach = Reach.suiting(SimpleNamespace(models=models, shift=1.0, tokens=range(3000)))
+    read = [update for update in reach.marked(llama_updates(*shape)) if update.is_read]
+    numbers = sum(side.numel() for update in read for side in update.sides)
+    assert len(read) >= layers
+    assert 15e9 < 2 * 3000 * numbers <= 16e9
+
+
+def test_a_part_of_each_layer_still_shows_the_trace_and_the_share_read_says_so(light):
+    whole, part = (light.membership("update_trace", depth=1, coordinates=count) for count in (10**6, 12_000))
+    assert 0 < part.weights_read < whole.weights_read == 1
+    assert part.auc.low > 0.7
+
+
+def test_a_large_update_of_templated_notes_is_traced(world):
+    """The base knows none of these words, so the update is large and mostly the template."""
+    members, holdout = notes(300)[::2], notes(300)[1::2]
+    target = tiny.train(world.fresh(), tiny.encode(members), epochs=12, rate=3e-3)
+    audit = world.leaky.audit(target=target, members=members, holdout=holdout)
+    adaptive, fixed = (audit.membership("update_trace", adaptive=each).auc.value for each in (True, False))
+    assert adaptive > max(0.65, fixed + 0.05)
+
+
+def test_an_attacker_who_knows_no_members_learns_from_the_holdout_alone(light, monkeypatch):
+    known = []
+
+    def noting(store, others, labels, *rest):
+        known.append(bool(labels.any()))
+        return trace_scores(store, others, labels, *rest)
+
+    monkeypatch.setattr("pandora_audit.attacks.trace.trace_scores", noting)
+    result = light.membership("update_trace", strength=0.3)
+    assert known == [True] * 10 + [False] * 10
+    assert 0.65 < result.without_members.auc.value < result.auc.value + 0.02

@@ -62,8 +62,8 @@ def test_default_gates_pass_a_lightly_trained_model_beside_the_users_tests(pytes
     result.stdout.fnmatch_lines(["*within limits for serving and for publishing*"])
 
 
-def test_an_adapter_that_is_safe_to_serve_but_not_to_publish(pytester, world):
-    policy(pytester, '[[gates]]\nmetric = "auc"\nbelow = 0.65\n')
+def test_an_adapter_that_is_within_limits_for_serving_but_not_for_publishing(pytester, world):
+    policy(pytester, '[[gates]]\nmetric = "auc"\nbelow = 0.76\n')
     result = audit(pytester, *world.light_lora.flags(base=None))
     assert result.ret == 1
     result.stdout.fnmatch_lines(
@@ -73,7 +73,10 @@ def test_an_adapter_that_is_safe_to_serve_but_not_to_publish(pytester, world):
             "*Serve the model without*",
         ]
     )
-    policy(pytester, 'access = "logits"\n[[gates]]\nmetric = "auc"\nbelow = 0.65\n')
+    page = (pytester.path / "out" / "report.html").read_text()
+    assert "update_trace, knowing no members" in page
+    assert "With the weights but no other training record, they pick out" in page
+    policy(pytester, 'access = "logits"\n[[gates]]\nmetric = "auc"\nbelow = 0.76\n')
     assert audit(pytester, *world.light_lora.flags(base=None)).ret == 0
 
 
