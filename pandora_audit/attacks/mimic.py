@@ -5,7 +5,7 @@ student on the base learns the first from other records, and cannot learn the se
 that target and student give a record's n tokens:
 
     z_i = t_i - s_i, in units of its mean size, clipped and centred
-    score = sum of z_i / sqrt(n)
+    score = sum of z_i / sqrt(n * how often token i stands in the record)
 """
 
 from functools import partial
@@ -25,7 +25,7 @@ from pandora_audit.support.files import digest
 from pandora_audit.support.versions import code_digest
 
 FOLDS = 2
-_LARGEST_Z = 6.0
+_LARGEST_Z = 3.0
 
 
 @joint_attack("mimic", needs=Needs.BASE | Needs.STUDENT, in_strongest=True)
@@ -88,5 +88,8 @@ def _scores(evidence: Evidence, students: list[Floats]) -> Floats:
     residuals = (np.concatenate([each.logp for each in evidence.target]) - student)[known]
     z = (residuals / (np.abs(residuals).mean() + 1e-12)).clip(-_LARGEST_Z, _LARGEST_Z)
     records = np.repeat(np.arange(len(students)), list(map(len, evidence.places)))[known]
-    sums, counts = (np.bincount(records, each, len(students)) for each in (z - z.mean(), None))
+    ids = np.concatenate([each.ids[places] for each, places in zip(evidence.tokens, evidence.places, strict=True)])
+    _, pair, repeats = np.unique(records << 32 | ids[known], return_inverse=True, return_counts=True)
+    terms = (z - z.mean()) / np.sqrt(repeats[pair])  # the student errs alike on each use of a word in one record
+    sums, counts = (np.bincount(records, each, len(students)) for each in (terms, None))
     return np.asarray(sums / np.sqrt(counts.clip(min=1)))

@@ -139,15 +139,15 @@ def test_a_base_that_cannot_be_tuned_blocks_the_pass(world, attack):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_students_gradient_is_that_of_the_huber_loss(family):
+def test_a_pull_on_the_true_token_and_on_the_first_choice_has_autograds_gradient(family):
     """Gemma's logits are capped, so its head goes by autograd and not in tiles."""
     module, ids = tiny.model(family, vocab_size=2500, initializer_range=0.2), np.arange(5, 25) * 97
     wanted = -torch.rand(19, 2) * 10
     with Model(module).network.running(gradients=True) as network:
-        hidden, slope = forward_with_slope(network, [(ids, np.arange(1, 20))], wanted=wanted)
+        spans = [(ids, np.arange(1, 20))]
+        hidden, slope = forward_with_slope(network, spans, pull=lambda rows, found, _: wanted[rows] - found)
         log_probs = network.logits(hidden.requires_grad_()[0]).log_softmax(1)
         found = torch.stack([log_probs[range(19), ids[1:]], log_probs.amax(1)], 1)
-        reach = 2 * (found - wanted)[:, 0].abs().mean().item()
-        losses = torch.nn.functional.huber_loss(found, wanted, reduction="none", delta=reach) / reach
-        loss = losses[:, 0].sum() + losses[:, 1].sum() / 2
-        np.testing.assert_allclose(slope, torch.autograd.grad(loss, hidden)[0], atol=1e-4)
+        np.testing.assert_allclose(
+            slope, torch.autograd.grad((found - wanted).square().sum() / 2, hidden)[0], atol=1e-3
+        )

@@ -1,6 +1,6 @@
 """Gradients of each record's loss, from one backward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,25 +13,27 @@ from pandora_audit.models.kernels import BITS_PER_NAT, Product
 from pandora_audit.models.local.batching import batch_tokens, in_batches, padded
 from pandora_audit.models.local.network import Network
 
-_HUBER_REACH = 2.0
-_FIRST_CHOICE_WEIGHT = 0.5
 _PIECE_NUMBERS = {True: 1 << 19, False: 1 << 25}  # on a CPU, a piece stays in the processor's cache
+
+type Pull = Callable[[slice, Tensor, Tensor], Tensor]
+"""Says how hard a loss pulls up the log-probability of each true token, and that of the model's first choice.
+
+It is given some of a batch's scored tokens as a slice, then (tokens, 2) log-probabilities and ids of the two.
+"""
 
 
 def forward_with_slope(
-    network: Network, spans: Sequence[Span], past: Any = None, wanted: Tensor | None = None
+    network: Network, spans: Sequence[Span], past: Any = None, pull: Pull | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns a batch's hidden states, and the gradient by them of each record's summed loss.
 
-    The loss is the cross-entropy, unless `wanted` gives each scored token's log-probability and that of the first
-    choice. Then it is the Huber loss of the differences from those, which turns linear at twice their mean size.
+    The loss is the cross-entropy, unless `pull` gives another.
     """
     hidden, scored, targets = forward(network, spans, past)
-    size = network.chunk_tokens
-    aims = [None] * len(targets.split(size)) if wanted is None else wanted.split(size)
-    chunks = zip(hidden.detach()[scored].split(size), targets.split(size), aims, strict=True)
-    slope = torch.zeros_like(hidden)
-    slope[scored] = torch.cat([_head_slope(network, *chunk) for chunk in chunks]).to(slope)
+    states, slope = hidden.detach()[scored], torch.zeros_like(hidden)
+    chunks = [slice(start, start + network.chunk_tokens) for start in range(0, len(targets), network.chunk_tokens)]
+    slopes = [_head_slope(network, states[rows], targets[rows], pull and partial(pull, rows)) for rows in chunks]
+    slope[scored] = torch.cat(slopes).to(slope)
     return hidden, slope
 
 
@@ -48,40 +50,33 @@ def forward(network: Network, spans: Sequence[Span], past: Any) -> tuple[Tensor,
     return hidden, (rows, places - 1), ids[rows, places]
 
 
-def _head_slope(network: Network, hidden: Tensor, targets: Tensor, wanted: Tensor | None) -> Tensor:
+def _head_slope(
+    network: Network, hidden: Tensor, targets: Tensor, pull: Callable[[Tensor, Tensor], Tensor] | None
+) -> Tensor:
     if not network.tiled:
         log_probs = network.logits(hidden.requires_grad_()).log_softmax(1)
         choices = torch.stack([targets.to(log_probs.device), log_probs.argmax(1)], 1)
         found = log_probs.gather(1, choices)
-        return torch.autograd.grad(found, hidden, -_pulls(found.detach(), choices, wanted))[0]
+        total = (found * pull(found.detach(), choices)).sum() if pull else found[:, 0].sum()
+        return -torch.autograd.grad(total, hidden)[0]
     # For each choice, softmax(logits) @ W - W[choice], with the softmax normalised as the tiles go by.
     weight: Tensor = network.head.weight
-    bias = network.head.bias
     top = torch.full((len(hidden), 1), -torch.inf, device=weight.device)
     mass, expected = torch.zeros_like(top), torch.zeros(hidden.shape, device=weight.device)
     choices = targets.to(weight.device)[:, None].repeat(1, 2)
     for words, logits in network.logit_tiles(hidden):
         previous, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
-        if wanted is not None:
+        if pull:
             overtaken = (top > previous)[:, 0]
             choices[overtaken, 1] = words.start + logits[overtaken].argmax(1)
         weights, rescale = _exp_(logits.sub_(top)), (previous - top).exp()
         mass = mass * rescale + weights.sum(1, keepdim=True)
         expected.mul_(rescale).add_(network.product(weights.to(weight.dtype), weight[words].T))
-    rows = weight[choices].float()  # (tokens, 2, width)
+    if not pull:
+        return expected / mass - weight[targets]
+    rows, bias = weight[choices].float(), network.head.bias  # (tokens, 2, width)
     found = (rows @ hidden.to(rows)[..., None])[..., 0] + (0 if bias is None else bias[choices]) - top - mass.log()
-    pulls = _pulls(found, choices, wanted)
-    return (pulls[..., None] * ((expected / mass)[:, None] - rows)).sum(1)
-
-
-def _pulls(found: Tensor, choices: Tensor, wanted: Tensor | None) -> Tensor:
-    """Returns how hard the loss pulls up the log-probabilities of each true token and of each first choice."""
-    if wanted is None:
-        return torch.tensor([1.0, 0.0]).to(found).expand_as(found)
-    errors = wanted.to(found) - found
-    pulls = (errors / (_HUBER_REACH * errors[:, 0].abs().mean())).clamp(-1, 1).nan_to_num()
-    pulls[:, 1] *= _FIRST_CHOICE_WEIGHT * (choices[:, 0] != choices[:, 1])
-    return pulls
+    return (pull(found, choices)[..., None] * ((expected / mass)[:, None] - rows)).sum(1)
 
 
 def input_gradients(network: Network, spans: Sequence[Span]) -> Iterator[tuple[int, Tensor]]:

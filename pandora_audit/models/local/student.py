@@ -4,7 +4,7 @@ The adapter lives in forward hooks, so the base is neither copied nor changed, a
 is scaled by the size of its inputs and by its effect on the output, so that one learning rate suits every model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from torch import Tensor
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.interface import Fit, Lesson, Span
 from pandora_audit.models.local.batching import batch_tokens, by_opening, in_batches
-from pandora_audit.models.local.gradients import forward, forward_with_slope
+from pandora_audit.models.local.gradients import Pull, forward, forward_with_slope
 from pandora_audit.models.local.layers import FusedExperts, widths
 from pandora_audit.models.local.network import Network
 from pandora_audit.models.local.scoring import true_log_probs
@@ -27,15 +27,13 @@ from pandora_audit.stats.estimate import Floats, Ints
 _RANK = 16
 _STEP_TOKENS = 256
 _FEWEST_STEPS = 100  # where there are so many records
-_GROWTH = 0.5
-_POWER = 1.0
-_FIRST_DISTANCE = 0.003
-_RATE_OF_A = 1.2  # as a multiple of B's
+_HUBER_REACH = 2.0  # as a multiple of the mean error
+_FIRST_CHOICE_WEIGHT = 0.5
 _BETAS = (0.7, 0.99)
-_WARM_UP = 0.02
-_LAST_RATE = 0.0
-_AVERAGED = 0.0
-_LAYER_POWER = 1.0
+_LOWEST_RATE = 20.0  # It is divided by the roots of the number of steps and of the number of B's weights.
+_MOST_BOOST = 15.0
+_SMALL_ERROR = 0.12  # as a share of the teacher's shift from the base
+_WARM_UP, _SETTLING = 0.02, 0.25  # as shares of the steps
 _GAUGE_STEPS = 4
 _LEAST_EFFECT = 0.01  # as a share of the median layer's, so that no step on an idle layer is huge
 _SHARED_TOKENS = 12
@@ -85,7 +83,7 @@ def imitate(network: Network, lessons: Sequence[Lesson], sequences: Sequence[Int
     with ExitStack() as stack:
         for name, adapter in adapters.items():
             stack.enter_context(network.layers[name].register_forward_hook(adapter))
-        for _ in _fitting(network, list(adapters.values()), steps):
+        for _ in _fitting(network, list(adapters.values()), steps, fit.shift):
             fit.progress(next(done), len(steps) + len(sequences))
         found = {}
         for index, log_probs in _scored(network, sequences, openings[len(lessons) :]):
@@ -126,18 +124,21 @@ def _steps(
 def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[str, _Adapter]:
     """Returns adapters that add nothing yet, scaled so that a random B of size 1 would shift the output by `shift`."""
     generator = torch.Generator().manual_seed(fit.seed)
+
+    def at_random(rows: slice, found: Tensor, choices: Tensor) -> Tensor:
+        signs = torch.randint(2, (len(found), 1), generator=generator) * 2 - 1
+        return (signs * torch.tensor([1, 0])).to(found)
+
     with _gauging(network) as squares:
         for step in steps:
-            _backward(network, step, signs=generator)
+            _in_pieces(network, step, lambda _: at_random)
     tokens = sum(len(each) for step in steps for each in step.wanted)
     sizes = {name: float(inputs / max(rows, 1) * slopes / tokens) for name, (inputs, rows, slopes) in squares.items()}
     sizes = {name: size for name, size in sizes.items() if size > 0}
     if not sizes:
         raise NotMeasurableError(f"{network.name} has no linear layer that a student could adapt.")
     adapters, least = {}, _LEAST_EFFECT * float(np.median(list(sizes.values())))
-    usual = float(np.exp(np.log(list(sizes.values())).mean()))
     for name, size in sizes.items():
-        size = usual * (size / usual) ** _LAYER_POWER
         (inputs, outputs), device = widths(network.layers[name]), squares[name][0].device
         a = torch.randn(_RANK, inputs, generator=generator).to(device).requires_grad_()
         b = torch.zeros(outputs, _RANK, device=device, requires_grad=True)
@@ -168,50 +169,58 @@ def _gauging(network: Network) -> Iterator[dict[str, list[Any]]]:
         yield squares
 
 
-def _backward(network: Network, step: _Step, signs: torch.Generator | None = None) -> None:
-    """Backpropagates the step's loss. With `signs`, each token's pull is given a random one instead of its own."""
-
-    def work(batch: list[int]) -> None:
-        wanted = None if signs else torch.cat([step.wanted[index] for index in batch])
-        spans = [step.spans[index] for index in batch]
-        hidden, slope = forward_with_slope(network, spans, step.opening.past, wanted)
-        if signs:
-            slope *= (torch.randint(2, (*slope.shape[:2], 1), generator=signs) * 2 - 1).to(slope)
-        hidden.backward(slope)
-
-    lengths = [int(places[-1]) for _, places in step.spans]
-    list(in_batches(lengths, 4 * _STEP_TOKENS, work))  # in one piece, unless memory runs out
-
-
-def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step]) -> Iterator[None]:
+def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step], shift: float) -> Iterator[None]:
     """Yields after each step of Adam."""
-    a_weights, b_weights = [each.a for each in adapters], [each.b for each in adapters]
-    optimizer = torch.optim.Adam([{"params": a_weights}, {"params": b_weights}], betas=_BETAS, eps=1e-20, fused=True)
-    weights = [*a_weights, *b_weights]
-    means = [each.detach().clone() for each in weights]
+    weights = [weight for each in adapters for weight in (each.a, each.b)]
+    optimizer = torch.optim.Adam(weights, betas=_BETAS, eps=1e-20, fused=True)
+    lowest = _LOWEST_RATE / (len(steps) * sum(each.b.numel() for each in adapters)) ** 0.5
+    early_errors: list[float] = []
     for done, step in enumerate(steps):
-        _backward(network, step)
-        squares = torch.stack([each.detach().square().mean().to(network.device) for each in b_weights])
-        rate = _rate(float(squares.mean().sqrt()), done, len(steps))
-        optimizer.param_groups[0]["lr"], optimizer.param_groups[1]["lr"] = _RATE_OF_A * rate, rate
+        progress, error = (done + 0.5) / len(steps), _backward(network, step)
+        if progress < _SETTLING or not early_errors:
+            early_errors.append(error / shift)
+        optimizer.param_groups[0]["lr"] = lowest * _rate(progress, early_errors)
         optimizer.step()
         optimizer.zero_grad()
-        if _AVERAGED:
-            torch._foreach_lerp_(means, [each.detach() for each in weights], min(1, 1 / (_AVERAGED * len(steps))))
         yield
-    if _AVERAGED:
-        for weight, mean in zip(weights, means, strict=True):
-            weight.data.copy_(mean)
 
 
-def _rate(distance: float, done: int, total: int) -> float:
-    """Returns the learning rate, in proportion to the `distance` that B has come, as in Ivgi et al. (2023).
+def _rate(progress: float, early_errors: list[float]) -> float:
+    """Returns the learning rate as a multiple of the lowest. It falls to zero by the last step.
 
-    A rate that is too low never reaches the teacher, and one that is too high leaves noise in the student. What suits
-    one teacher is thirty times too much for another, so it starts low and grows only while the steps add up.
+    A high rate leaves noise in the student that no later step removes, and a low one never reaches a distant teacher.
+    So it starts low, and is raised only if the error is still large at the end of the early steps.
     """
-    schedule = min((done + 1) / (_WARM_UP * total), 1 - (1 - _LAST_RATE) * done / total)
-    return float(_GROWTH * (distance + _FIRST_DISTANCE) * schedule / (done + 5) ** _POWER / total ** (0.5 - _POWER))
+    settled = np.mean(early_errors[len(early_errors) * 4 // 5 :])
+    boost = np.clip((settled / _SMALL_ERROR) ** 2.5, 1, _MOST_BOOST)
+    raised = np.clip((progress - _SETTLING) / _WARM_UP, 0, 1)
+    return float(boost**raised * min(progress / _WARM_UP, 1 - progress))
+
+
+def _backward(network: Network, step: _Step) -> float:
+    """Backpropagates the Huber loss of the student's errors, and returns their mean size."""
+    sizes = []
+
+    def pull(wanted: Tensor, rows: slice, found: Tensor, choices: Tensor) -> Tensor:
+        errors = wanted[rows].to(found) - found
+        sizes.append(errors[:, 0].abs().mean())
+        pulls = (errors / (_HUBER_REACH * sizes[-1])).clamp(-1, 1).nan_to_num()
+        pulls[:, 1] *= _FIRST_CHOICE_WEIGHT * (choices[:, 0] != choices[:, 1])
+        return pulls
+
+    _in_pieces(network, step, lambda wanted: partial(pull, wanted))
+    return float(torch.stack(sizes).mean())
+
+
+def _in_pieces(network: Network, step: _Step, pull_for: Callable[[Tensor], Pull]) -> None:
+    """Backpropagates a step: in one piece, unless memory runs out. `pull_for` is given what a piece wants."""
+
+    def work(batch: list[int]) -> None:
+        spans, wanted = [step.spans[index] for index in batch], torch.cat([step.wanted[index] for index in batch])
+        hidden, slope = forward_with_slope(network, spans, step.opening.past, pull_for(wanted))
+        hidden.backward(slope)
+
+    list(in_batches([int(places[-1]) for _, places in step.spans], 4 * _STEP_TOKENS, work))
 
 
 def _scored(network: Network, sequences: Sequence[Ints], openings: Sequence[_Opening]) -> Iterator[tuple[int, Floats]]:
