@@ -29,7 +29,7 @@ MEANINGS = {
 }
 CLOSING = """
 "Served" is what someone who can only query the model finds. "Weights published" is what someone who has its files
-finds. A LoRA adapter is often within the limits on the first and not on the second.
+finds. A LoRA adapter gives away less than a full fine-tune, but can break the limits on both.
 
 To audit your own model, give its training file and about 1,000 records of the same kind that it never saw:
 
