@@ -47,7 +47,7 @@ class Fit:
     epochs: int
     seed: int
     progress: Callable[[int, int], None]
-    """Called with the steps done and the steps in all."""
+    """Called with the work done and the work in all."""
 
 
 @dataclass(frozen=True)

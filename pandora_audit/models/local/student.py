@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -79,16 +78,17 @@ def imitate(network: Network, lessons: Sequence[Lesson], sequences: Sequence[Int
     openings = _openings(network, [*taught, *sequences])
     rng = np.random.default_rng(fit.seed)
     steps = [step for _ in range(fit.epochs) for step in _steps(network, lessons, openings[: len(lessons)], rng)]
-    adapters, done = _new_adapters(network, steps[:_GAUGE_STEPS], fit), count(1)
+    adapters = _new_adapters(network, steps[:_GAUGE_STEPS], fit)
+    done, total = 0, 2 * len(lessons) * fit.epochs + len(sequences)  # a lesson goes forward and backward
     with ExitStack() as stack:
         for name, adapter in adapters.items():
             stack.enter_context(network.layers[name].register_forward_hook(adapter))
-        for _ in _fitting(network, list(adapters.values()), steps, fit.shift):
-            fit.progress(next(done), len(steps) + len(sequences))
+        for step in _fitting(network, list(adapters.values()), steps, fit.shift):
+            fit.progress(done := done + 2 * len(step.spans), total)
         found = {}
         for index, log_probs in _scored(network, sequences, openings[len(lessons) :]):
             found[index] = log_probs
-            fit.progress(next(done), len(steps) + len(sequences))
+            fit.progress(done + len(found), total)
     return [found[index] for index in range(len(sequences))]
 
 
@@ -169,8 +169,8 @@ def _gauging(network: Network) -> Iterator[dict[str, list[Any]]]:
         yield squares
 
 
-def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step], shift: float) -> Iterator[None]:
-    """Yields after each step of Adam."""
+def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step], shift: float) -> Iterator[_Step]:
+    """Yields each step once Adam has taken it."""
     weights = [weight for each in adapters for weight in (each.a, each.b)]
     optimizer = torch.optim.Adam(weights, betas=_BETAS, eps=1e-20, fused=True)
     lowest = _LOWEST_RATE / (len(steps) * sum(each.b.numel() for each in adapters)) ** 0.5
@@ -182,7 +182,7 @@ def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step],
         optimizer.param_groups[0]["lr"] = lowest * _rate(progress, early_errors)
         optimizer.step()
         optimizer.zero_grad()
-        yield
+        yield step
 
 
 def _rate(progress: float, early_errors: list[float]) -> float:
