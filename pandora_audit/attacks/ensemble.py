@@ -35,7 +35,10 @@ def ensemble(evidence: Evidence, stacked: Sequence[Floats]) -> Learner:
     if any(len(ours) != len(theirs) for ours, theirs in zip(evidence.places, other.places, strict=True)):
         by_mask += [other] if any(map(len, other.places)) else []
     columns = [column for each in by_mask for column in _columns(each)]
-    table = np.stack([*columns, *(_STACKED_SCALE * _normal_scores(each) for each in stacked)], 1)
+    for scores in map(_normal_scores, stacked):
+        # The second column lets one attack that is sure of a record outweigh the others, which a low FPR needs.
+        columns += [_STACKED_SCALE * scores, _STACKED_SCALE * scores.clip(min=0) ** 2]
+    table = np.stack(columns, 1)
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
         classifier = LogisticRegression(alpha=_PENALTY, class_weight="balanced").fit(table[fit], labels)
