@@ -18,6 +18,9 @@ base = "{BASE}"
 members = "train.jsonl"
 holdout = "validation.jsonl"
 
+[data]
+max_length = 256
+
 [targets]
 full = "full"
 lora = "lora"
