@@ -58,7 +58,7 @@ def _attack(overall: Membership) -> AttackFinding:
     edges = np.histogram_bin_edges(scores, _BINS, tuple(np.quantile(scores, [0.002, 0.998])))
     without_members = [each.without_members for each in overall.readings if each.without_members]
     return AttackFinding(
-        access=result.access,
+        access=overall.access,
         auc=overall.auc,
         tpr=overall.tpr(),
         curve=Curve(fpr=fprs.round(6).tolist(), tpr=tpr, low=low, high=high),

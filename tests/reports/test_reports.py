@@ -1,10 +1,13 @@
 import io
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
 
+from pandora_audit.audit.results import Request
 from pandora_audit.gates.wording import odds
+from pandora_audit.reports.findings import describe
 from pandora_audit.reports.html import render_html
 from pandora_audit.reports.progress import Display
 from pandora_audit.reports.schema import Report
@@ -13,6 +16,7 @@ from pandora_audit.run.conclusion import conclude
 from pandora_audit.run.loop import Outcome, findings_of, run_task
 from pandora_audit.run.policy import Flags
 from pandora_audit.run.run import Run
+from pandora_audit.stats.roc import Roc
 
 NAME = '<img src=x onerror="go()">|[a](https://example.com)\x1b[2J'
 
@@ -88,3 +92,12 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_ci(monkeypatch, ci):
         display("Scoring", done, 1000)
     assert (stream.getvalue() == "pandora-audit: Scoring: 0%\npandora-audit: Scoring: 100%\n") == ci
     assert ("\r" in stream.getvalue()) != ci
+
+
+def test_a_stack_that_read_the_weights_is_never_reported_as_served(leaky_audit):
+    """Under a minor reading nothing is stacked, and that reading may have the highest TPR."""
+    results = leaky_audit.results(Request("ensemble"))
+    stack = results.membership
+    weaker = replace(stack, roc=Roc.of(stack.member_scores, stack.member_scores + 1e-3))
+    both = replace(weaker, other_readings=(replace(stack, access="logprobs", other_readings=()),))
+    assert describe(replace(results, measured={"ensemble": both})).attacks["ensemble"].access == "weights"
