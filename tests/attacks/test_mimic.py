@@ -110,7 +110,7 @@ def test_chats_share_their_students_between_masks_and_run_a_system_prompt_once(w
     sequences = tiny.tokenizer().apply_chat_template([row["messages"] for row in rows[:80]], return_dict=False)
     base, lengths = world.fresh(), []
     target = tiny.train(world.fresh(), sequences, epochs=8, rate=2e-3)
-    audit = world.leaky.audit(target=target, base=base, members=rows[:80], holdout=rows[80:])
+    audit = world.leaky.audit(target=target, base=base, members=rows[:80], holdout=rows[80:], data={"max_length": 256})
     audit.cohort()
     base.get_input_embeddings().register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
     result = audit.membership("mimic")

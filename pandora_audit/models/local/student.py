@@ -31,6 +31,7 @@ _FIRST_CHOICE_WEIGHT = 0.5
 _BETAS = (0.7, 0.99)
 _LOWEST_RATE = 20.0  # It is divided by the roots of the number of steps and of the number of B's weights.
 _MOST_BOOST = 15.0
+_STEADY_RATE = 0.02  # Above it the fit turns chaotic: a rounding error in the teacher gives another student.
 _SMALL_ERROR = 0.12  # as a share of the teacher's shift from the base
 _WARM_UP, _SETTLING = 0.02, 0.25  # as shares of the steps
 _GAUGE_STEPS = 4
@@ -179,7 +180,7 @@ def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step],
         progress, error = (done + 0.5) / len(steps), _backward(network, step)
         if progress < _SETTLING or not early_errors:
             early_errors.append(error / shift)
-        optimizer.param_groups[0]["lr"] = lowest * _rate(progress, early_errors)
+        optimizer.param_groups[0]["lr"] = min(lowest * _rate(progress, early_errors), _STEADY_RATE)
         optimizer.step()
         optimizer.zero_grad()
         yield step
