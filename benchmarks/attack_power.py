@@ -3,6 +3,7 @@
 import argparse
 import json
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def halves(name, audit, args):
         for seed in range(args.halves):
             labels = np.random.default_rng(seed).permutation(len(groups)) % 2 == 0
             scores = cross_fit(outcome, labels, groups, seed=seed) if attack.learns else outcome
-            aucs.append(Roc.of(scores[labels], scores[~labels]).auc)
+            aucs.append(replace(Roc.of(scores[labels], scores[~labels]), cross_fitted=attack.learns).auc)
         values = [each.value for each in aucs]
         row(words, f"{np.mean(values):.3f}", f"{np.std(values):.3f}", sum(each.low > 0.5 for each in aucs))
 

@@ -44,7 +44,8 @@ def membership(
 
     def curve(values: list[float]) -> Roc:
         members, holdout = np.split(np.array(values), [len(records.members.names)])
-        return Roc(members, holdout, np.array(records.members.groups), np.array(records.holdout.groups), seed)
+        groups = np.array(records.members.groups), np.array(records.holdout.groups)
+        return Roc(members, holdout, *groups, seed, attack.learns)
 
     access = max([attack.access, *(each.access for each in stacked)], key=ACCESS_LEVELS.index)
     without_members = curve(scores.without_members) if scores.without_members else None

@@ -1,6 +1,6 @@
 """AUC and true-positive rate, with bounds that hold at a few hundred records."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -31,6 +31,8 @@ class Roc:
     member_groups: Ints
     holdout_groups: Ints
     seed: int = 0
+    cross_fitted: bool = False
+    """Whether each fold was scored by a fit on the others' labels."""
 
     @classmethod
     def of(cls, members: Floats, holdout: Floats, *, seed: int = 0) -> Roc:
@@ -53,7 +55,11 @@ class Roc:
 
     @cached_property
     def auc(self) -> Estimate:
-        return auc_bounds(float(self.placements[0].mean()), self.variance(self.placements), min(self.counts))
+        value, variance = float(self.placements[0].mean()), self.variance(self.placements)
+        found = auc_bounds(value, variance, min(self.counts))
+        # Where two folds agree by luck, each teaches the other, so the luck counts twice. That can double the variance
+        # when there is nothing else to learn, which is the case that the lower bound has to rule out.
+        return replace(found, low=auc_bounds(value, 2 * variance, min(self.counts)).low) if self.cross_fitted else found
 
     @cached_property
     def ranks(self) -> tuple[Ints, Ints]:

@@ -70,3 +70,16 @@ def test_too_few_groups_cannot_be_fitted():
 def test_the_blind_check_sees_length_and_dates_but_not_a_random_split(others, fires):
     labels, groups = np.arange(400) < 200, np.arange(400)
     assert (blind_auc(tiny.texts(200, 1) + others, labels, groups, seed=0) > blind_limit(labels, groups)) == fires
+
+
+def test_cross_fitted_scores_on_noise_claim_a_signal_no_more_than_one_time_in_twenty():
+    rng, rows = np.random.default_rng(0), np.arange(200)
+    labels, claims = rows % 2 == 0, np.zeros(2)
+    for seed in range(600):
+        table = rng.normal(size=(200, 20))
+        scores = cross_fit(
+            lambda fit, known, test, table=table: table[test] @ (table[fit].T @ (known - 0.5)), labels, rows, seed=seed
+        )
+        for cross_fitted in (False, True):
+            claims[int(cross_fitted)] += Roc(scores[labels], scores[~labels], rows[:100], rows[:100], 0, cross_fitted).auc.low > 0.5
+    assert claims[1] / 600 <= 0.06 < claims[0] / 600
