@@ -54,8 +54,8 @@ def tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(_backend()), chat_template=template, **special)
 
 
-def model(family="llama", seed=0, **changes):
-    sizes = {
+def sizes(family="llama"):
+    common = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
         "num_hidden_layers": 2,
@@ -65,10 +65,13 @@ def model(family="llama", seed=0, **changes):
         "eos_token_id": 0,
         "pad_token_id": None,
     }
-    if family not in ("gpt2", "gptj"):
-        sizes |= {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
+    llama = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
+    return common if family in ("gpt2", "gptj") else common | llama
+
+
+def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | changes)).eval()
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes(family) | changes)).eval()
 
 
 def train(module, sequences, *, epochs, rate, batch_size=16, loss_from=None):

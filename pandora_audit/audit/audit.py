@@ -192,6 +192,10 @@ class Audit:
         )
         return found
 
+    def notices(self) -> list[str]:
+        """Returns what the user should know of how the models have been run so far, such as offloaded weights."""
+        return self.inputs.models.notices()
+
     @guarded
     def results(self, request: Request) -> Results:
         """Measures what a gate asks for, and returns that with everything that was measured before."""

@@ -33,6 +33,9 @@ class ModelPair:
         target_all = self.score(self.target, sequences)
         return Evidence(self, tokens, selection, target_all, self.score(self.base, sequences) if self.base else None)
 
+    def notices(self) -> list[str]:
+        return [*self.target.notices(), *(self.base.notices() if self.base else [])]
+
     @property
     def context_length(self) -> int | None:
         return min(

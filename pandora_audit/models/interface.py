@@ -77,8 +77,30 @@ class Size:
     context_length: int | None = None
     vocabulary: int | None = None
     parameters: int = 0
-    weight_bytes: int = 0
     device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an audit asks of a model, as far as that decides its memory."""
+
+    records: int
+    longest: int
+    """The most tokens in one record."""
+    students: bool
+    traces: bool
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What an audit will take of its devices, in bytes."""
+
+    devices: str
+    peak: int
+    """The most that it takes when there is room for everything."""
+    least: int
+    """What it needs with one model at a time and the smallest batches, but with no weight offloaded."""
+    free: int
 
 
 @runtime_checkable
@@ -118,6 +140,14 @@ class Scoring(Protocol):
 
     def size(self) -> Size:
         return Size()
+
+    def forecast_memory(self, job: Job) -> Memory | None:
+        """Returns what auditing this model against its base will take here, if that is known."""
+        return None
+
+    def notices(self) -> list[str]:
+        """Returns what the user must be told about how the model has been run."""
+        return []
 
     def check_unchanged(self) -> None:
         """Raises InputError if the model has changed since its fingerprint was taken."""

@@ -1,6 +1,6 @@
-"""Faster fp32 kernels for the CPU. Every private torch call and patched `forward` is here.
+"""Faster fp32 kernels for the CPU. With `local/held.py`, it has every private torch call and patched `forward`.
 
-`model.fast_kernels = false` turns all of it off.
+`model.fast_kernels = false` turns both off.
 """
 
 import math
@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 BITS_PER_NAT = 1 / math.log(2)
 """On a CPU, `exp2` is several times faster than `exp`, and far faster where the result underflows."""
 
-_PACKED_BYTES = 1 << 30
+PACKED_BYTES = 1 << 30
 _USES_TO_REPAY = 3
 _USUAL_ROWS = 1024
 
@@ -54,7 +54,8 @@ def onednn_is_faster() -> bool:
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and x.numel() > 0 and onednn_is_faster()
+    is_plain = type(weight) in (Tensor, torch.nn.Parameter) and x.dtype == weight.dtype == torch.float32
+    return x.is_cpu and is_plain and x.numel() > 0 and onednn_is_faster()
 
 
 class PackedWeights:
@@ -129,7 +130,7 @@ def accelerated(module: torch.nn.Module, *, frozen: bool = False) -> Iterator[No
     # glibc gives freed memory back to the system, and faults it in again for the next batch, until it has seen a block
     # this large come and go (see M_MMAP_THRESHOLD in mallopt(3)).
     torch.empty(31 << 20, dtype=torch.uint8)
-    packs, changed = PackedWeights(_PACKED_BYTES * frozen), []
+    packs, changed = PackedWeights(PACKED_BYTES * frozen), []
     for layer in module.modules():
         if "forward" in vars(layer):  # someone else's hook, such as Accelerate's
             continue

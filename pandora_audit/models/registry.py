@@ -39,5 +39,10 @@ def open_pair(
     """Returns a target and its base: the one given, or else the one that the target names."""
     alone = open_model(target, workspace, options=options, tokenizer=tokenizer)
     source = alone.describe().default_base if base is None else base
-    beneath = None if source is None else open_model(source, workspace, compared_with=alone)
+    try:
+        beneath = None if source is None else open_model(source, workspace, compared_with=alone)
+    except InputError as error:
+        if base is not None:
+            raise
+        raise InputError(f"{alone.name} names a base that cannot be opened. {error} Set `base` to a copy.") from None
     return open_model(alone, workspace, base=beneath), beneath

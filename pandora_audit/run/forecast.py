@@ -39,7 +39,7 @@ def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
     operations = 2 * size.parameters * (members.tokens + holdout.tokens) * passes
     device, dtype = torch.device(size.device), getattr(torch, inputs.models.target.describe().dtype)
     rate = product_rate(device, dtype, fast=inputs.options.model.fast_kernels)
-    seconds, weights = _STARTUP_SECONDS + operations / (_EFFICIENCY * rate), size.weight_bytes
+    seconds, weights = _STARTUP_SECONDS + operations / (_EFFICIENCY * rate), 0
     yield (
         f"Roughly {f'{seconds / 60:.0f} min' if seconds > 90 else f'{seconds:.0f} s'} on {device} the first time, and "
         f"{(weights + _WORKING_BYTES) / 1e9:.1f} to {(models * weights + _WORKING_BYTES) / 1e9:.1f} GB of memory."

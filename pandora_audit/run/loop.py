@@ -72,7 +72,7 @@ def run_task(task: Task, audit_of: Callable[[str], Audit]) -> Outcome:
     audit, gate = audit_of(task.target), task.gate
     if gate:
         other = audit_of(gate.compared_with) if gate.compared_with else None
-        return Outcome(task=task.id, results=[run_gate(gate, audit, other)])
+        return Outcome(task=task.id, results=[run_gate(gate, audit, other)], notes=audit.notices())
     try:
         return Outcome(task=task.id, baseline={task.target: entry_of(audit.results(REQUEST))})
     except NotMeasurableError as error:

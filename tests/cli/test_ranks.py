@@ -76,6 +76,6 @@ def test_a_killed_rank_yields_no_verdict_and_two_ranks_finish_with_the_scores_of
     for attack, within in [("flora", 1e-5), ("update_trace", 1e-2)]:
         expected = alone.membership(attack).member_scores
         assert shared.membership(attack).member_scores == pytest.approx(expected, abs=within)
-    assert shared.inputs.models.target._network is None  # so the ranks had left all of it in the cache
+    assert shared.inputs.models.target._loaded is None  # so the ranks had left all of it in the cache
     [gate] = json.loads(Path("out/report.json").read_text())["gates"]
     assert (gate["verdict"], gate["value"]) == ("fail", pytest.approx(alone.membership("update_trace").auc.value, 1e-3))

@@ -45,7 +45,7 @@ def test_suffix_probabilities_and_our_draws_agree_with_generate(resumes):
     theirs = Counter(map(tuple, plain.generate(module, prefix, 3, count)[:, 4:].tolist()))
     module.generation_config.top_k = 1  # the checkpoint's own settings must play no part
     with Network(module, "model").running() as network:
-        network.resumes = resumes
+        network.resumes_by_token = resumes
         [(_, drawn)] = generation.generate(network, Decoding(), [prefix], [3], count, np.random.default_rng(0))
         ours = Counter(map(tuple, drawn.tolist()))
         suffixes = [*theirs, (5, 6, 7)]

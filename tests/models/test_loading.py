@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks import plain
 from pandora_audit import Audit, GateError, InputError, assert_auc_below
-from pandora_audit.models.local import placement
 from tests import tiny
 
 RECORDS = tiny.texts(24, 7, 12)
@@ -246,23 +245,6 @@ def test_a_live_model_and_the_process_are_left_as_they_were(world):
     assert module.lm_head.weight.grad is gradient
     assert torch.equal(torch.get_rng_state(), states[0])
     assert (np.random.get_state()[1] == states[1]).all()
-
-
-def test_one_model_is_held_at_a_time_when_two_do_not_fit(world, monkeypatch):
-    expected = world.leaky.audit().membership("update_trace").member_scores
-    monkeypatch.setattr(placement, "has_room", lambda model: False)
-    held = []
-    audit = world.leaky.audit(progress=lambda *_: held.append(sum(model._network is not None for model in models)))
-    models = audit.inputs.models.target, audit.inputs.models.base
-    np.testing.assert_allclose(audit.membership("update_trace").member_scores, expected, atol=1e-5)
-    assert max(held) == 1
-
-
-def test_a_model_too_large_for_one_device_is_spread(world, monkeypatch):
-    monkeypatch.setattr(placement, "device_for", lambda model: torch.device("cuda", 0))
-    for free, expected in ((1000, "auto"), (10**12, {"": torch.device("cuda", 0)})):
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=free: (free, free))
-        assert placement.device_map(world.leaky.audit().inputs.models.target.spec) == expected
 
 
 @pytest.mark.hub

@@ -64,10 +64,10 @@ def test_every_family_scores_as_its_own_forward_pass(family):
     module = wide(family)
     assert_matches_own_forward(module)
     assert Network(module, family).resumes
-    assert Network(module, family).plain_head == (family not in ("gemma2", "cohere", "granite"))
+    assert Network(module, family).head.tiled
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "phi"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "granite", "phi"])
 @pytest.mark.parametrize("onednn", [False, True])
 def test_both_kernels_give_the_plain_scores_and_gradients(monkeypatch, family, onednn):
     if onednn and not torch.backends.mkldnn.is_available():
@@ -106,13 +106,13 @@ def test_a_widened_model_scores_as_its_fp32_copy(family):
 
 
 def test_a_soft_cap_is_found_even_where_the_probe_barely_touches_it():
-    assert not Network(tiny.model("gemma2", initializer_range=0.002), "gemma").plain_head
+    assert Network(tiny.model("gemma2", initializer_range=0.002), "gemma").head.finish.cap == 30
 
 
 def test_a_model_that_magnifies_rounding_is_not_refused(monkeypatch):
     exact = kernels.product
     monkeypatch.setattr(kernels, "product", lambda *given: exact(*given) * 1.001)
-    assert Network(wide(), "sensitive").plain_head
+    assert Network(wide(), "sensitive").head.tiled
 
 
 def test_an_adapter_on_the_head():

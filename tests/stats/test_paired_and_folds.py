@@ -81,5 +81,7 @@ def test_cross_fitted_scores_on_noise_claim_a_signal_no_more_than_one_time_in_tw
             lambda fit, known, test, table=table: table[test] @ (table[fit].T @ (known - 0.5)), labels, rows, seed=seed
         )
         for cross_fitted in (False, True):
-            claims[int(cross_fitted)] += Roc(scores[labels], scores[~labels], rows[:100], rows[:100], 0, cross_fitted).auc.low > 0.5
+            claims[int(cross_fitted)] += (
+                Roc(scores[labels], scores[~labels], rows[:100], rows[:100], 0, cross_fitted).auc.low > 0.5
+            )
     assert claims[1] / 600 <= 0.06 < claims[0] / 600

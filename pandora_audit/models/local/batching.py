@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from pandora_audit.errors import AuditError
+from pandora_audit.models.local.held import HeldWeight
 from pandora_audit.models.local.network import Network, agree
 from pandora_audit.models.local.placement import return_memory
 from pandora_audit.stats.estimate import Ints
@@ -28,10 +32,12 @@ def in_batches[T](
     """Calls `work` on the places of sequences that pad to at most `budget` tokens.
 
     Ties in length are shuffled, so that members and holdout records meet the same batch shapes and rounding.
-    No sequence is padded across the length `switch`.
+    No sequence is padded across the length `switch`. If one record alone is too much for a backward pass, its
+    activations wait in the host's memory.
     """
     order = np.lexsort((np.random.default_rng(0).random(len(lengths)), -np.array(lengths))).tolist()
     done = 0
+    saving: Any = nullcontext()
     while done < len(order):
         longest = max(lengths[order[done]], 1)
         batch = order[done : done + max(1, budget // longest)]
@@ -39,11 +45,14 @@ def in_batches[T](
         batch = batch[: max(1, budget // 4 // longest, sum(lengths[place] >= _ALIKE * longest for place in batch))]
         batch = [place for place in batch if not switch or (lengths[place] > switch) == (longest > switch)]
         try:
-            result = work(batch)
+            with saving:
+                result = work(batch)
         except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
-            if len(batch) == 1:
+            if len(batch) == 1 and isinstance(saving, nullcontext) and torch.is_grad_enabled():
+                saving = saved_tensors_hooks(_to_host, lambda saved: saved[0].to(saved[1]))
+            elif len(batch) == 1:
                 raise AuditError(
                     f"Out of memory on one record of {longest} tokens. Lower `data.max_length`, or use a larger device."
                 ) from None
@@ -55,7 +64,13 @@ def in_batches[T](
         return_memory()
 
 
-def _out_of_memory(error: Exception) -> bool:
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    """Moves an activation off the device until the backward pass needs it. Weights stay where they are."""
+    is_weight = isinstance(tensor, HeldWeight | torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+    return tensor if is_weight else tensor.detach().cpu(), tensor.device
+
+
+def is_out_of_memory(error: Exception) -> bool:
     signs = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 

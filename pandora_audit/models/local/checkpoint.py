@@ -9,8 +9,10 @@ from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+lazy from unittest import mock
 
-lazy from huggingface_hub import snapshot_download, try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+lazy from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 lazy from huggingface_hub.errors import LocalEntryNotFoundError
 lazy from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -24,10 +26,14 @@ _TOKENIZER_FILES = ["tokenizer.json", "*.model", "vocab.*", "*.tiktoken"]
 _TRAINER_STATE = "trainer_state.json"
 _MORE_TEMPLATES = "additional_chat_templates"
 _LAST_LOSSES = 10
+_DAY_SECONDS = 86_400
+_FULL_WEIGHTS = ["model*.safetensors", "ft-model-*.safetensors"]  # the second is torchtune's name
+_INDEX = "model.safetensors.index.json"
 _FILES = [
-    "model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "*config.json", "*.py",
+    *_FULL_WEIGHTS, _INDEX, "adapter_model.safetensors", "*config.json", "*.py",
     *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE, _TRAINER_STATE,
 ]  # fmt: skip
+_FROM_MLX = "Run `mlx_lm.fuse --dequantize` on the model and its adapter, and audit the folder that it writes."
 _HUB_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
 
@@ -75,7 +81,38 @@ class Checkpoint:
 
     @property
     def weights(self) -> list[Path]:
-        return self._matching(["adapter_model.safetensors" if self.is_adapter else "model*.safetensors"])
+        return self._matching(["adapter_model.safetensors"] if self.is_adapter else _FULL_WEIGHTS)
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[str, list[int]]]:
+        """The type and the shape of each saved tensor."""
+        found = {}
+        for path in self.weights:
+            try:
+                with safe_open(path, "numpy") as file:
+                    parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                    found |= {key: (part.get_dtype(), part.get_shape()) for key, part in parts.items()}
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{path.name} of {self.name} is damaged or incomplete: {error}.") from None
+        return found
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether it is, or was trained as, a model with a language model inside it."""
+        if self.is_adapter:
+            return any("language_model." in key for key in self.tensors)
+        return "text_config" in self.config or "vision_config" in self.config
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """The template saved in the folder, or the templates by name."""
+        paths = [self.folder / "chat_template.jinja", *sorted((self.folder / _MORE_TEMPLATES).glob("*.jinja"))]
+        if named := {path.stem: path.read_text("utf-8") for path in paths if path.is_file()}:
+            named = {"default" if name == "chat_template" else name: text for name, text in named.items()}
+            return named["default"] if list(named) == ["default"] else named
+        files = [name for name in ("chat_template.json", "tokenizer_config.json") if (self.folder / name).exists()]
+        saved = next(filter(None, (self._json(name).get("chat_template") for name in files)), None)
+        return {each["name"]: each["template"] for each in saved} if isinstance(saved, list) else saved
 
     @property
     def training(self) -> Training:
@@ -129,18 +166,29 @@ class Checkpoint:
             inside = ", ".join(path.relative_to(self.folder).as_posix() for path in models_inside(self.folder))
             advice = f"Pick one of {inside}." if inside else "Give the folder that `save_pretrained` wrote."
             raise InputError(f"{self.name} holds neither config.json nor adapter_config.json. {advice}")
-        if self.is_adapter and self._matching(["model*.safetensors", "pytorch_model*.bin"]):
+        if self.is_adapter and self._matching([*_FULL_WEIGHTS, "pytorch_model*.bin"]):
             raise InputError(
                 f"{self.name} holds both an adapter and full weights, so it is not clear which would ship, or whether "
                 "the adapter is already merged. Put each in a folder of its own."
             )
         if not self.weights:
-            raise InputError(
-                f"{self.name} has no safetensors weights. Pickled weights (.bin, .pt) can run code, so we do not open "
-                "them: load the model where you trust it and call `save_pretrained`."
-            )
+            raise InputError(f"{self.name} has no safetensors weights that transformers reads. {self._advice()}")
         if not self.config:
             raise InputError(f"The configuration of {self.name} is empty.")
+        if "group_size" in (self.config.get("quantization") or {}):
+            raise InputError(f"{self.name} is quantised by MLX, which torch cannot read. {_FROM_MLX}")
+        if not self.is_adapter and not self._matching(["model.safetensors", _INDEX]):
+            raise InputError(f"{self.name} has shards of weights but no {_INDEX}. Copy it from where they were saved.")
+
+    def _advice(self) -> str:
+        if self._matching(["*adapters.safetensors"]):
+            return f"It holds an adapter of mlx-lm. {_FROM_MLX}"
+        if self._matching(["*.bin", "*.pt", "*.pth"]) != self._matching(["training_args.bin"]):
+            return (
+                "Pickled weights (.bin, .pt) can run code, so we do not open them: load the model where you trust it "
+                "and call `save_pretrained`."
+            )
+        return f"They are named {'adapter_' * self.is_adapter}model.safetensors, as `save_pretrained` writes them."
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -151,11 +199,10 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         if hidden:
             disable_progress_bars()
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=[*_FILES, f"{_MORE_TEMPLATES}/*"], ignore_patterns="[!a]*/*"
-            )
-        )
+        # Mirrors often set this timeout to years, and the hub's HTTP client overflows on one that long.
+        with mock.patch.object(constants, "HF_HUB_ETAG_TIMEOUT", min(constants.HF_HUB_ETAG_TIMEOUT, _DAY_SECONDS)):
+            patterns = [*_FILES, f"{_MORE_TEMPLATES}/*"]
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="[!a]*/*"))
     except Exception as error:
         # transformers fetches fewer files than we ask for, and offline those have to do.
         if isinstance(error, LocalEntryNotFoundError) and isinstance(cached, str):

@@ -63,7 +63,7 @@ def suffix_probabilities(
         while len(rows):
             row, at = rows[:_CHUNK_TOKENS], places[:_CHUNK_TOKENS]
             context = torch.where(torch.arange(ids.shape[1]) < at[:, None], ids[row], ids[row, :1])
-            tokens, logp = candidates(decoding, network.logits(hidden[row, at - 1]), context)
+            tokens, logp = candidates(decoding, network.head.logits(hidden[row, at - 1]), context)
             totals.index_add_(
                 0, row, logp.cpu().masked_fill(tokens.cpu() != ids[row, at, None], -torch.inf).amax(1).double()
             )
@@ -103,15 +103,15 @@ def _draw(
     network: Network, decoding: Decoding, prefixes: Sequence[Ints], length: int, count: int, rng: np.random.Generator
 ) -> Ints:
     """Returns (prefixes, count, length) tokens."""
-    ids = torch.tensor(np.stack(prefixes))
-    hidden, past = network.resume(ids) if network.resumes else (network.hidden(ids), None)
-    past = network.branch(past, count) if network.resumes else None
+    ids, cached = torch.tensor(np.stack(prefixes)), network.resumes_by_token
+    hidden, past = network.resume(ids) if cached else (network.hidden(ids), None)
+    past = network.branch(past, count, len(ids)) if cached else None
     ids, last = ids.repeat_interleave(count, 0), hidden[:, -1].repeat_interleave(count, 0)
     for step in range(length):
         if step:
-            hidden, past = network.resume(ids[:, -1:], past) if network.resumes else (network.hidden(ids), None)
+            hidden, past = network.resume(ids[:, -1:], past) if cached else (network.hidden(ids), None)
             last = hidden[:, -1]
-        tokens, logp = candidates(decoding, network.logits(last), ids)
+        tokens, logp = candidates(decoding, network.head.logits(last), ids)
         choice = (logp.cpu() + torch.tensor(rng.gumbel(size=logp.shape))).argmax(1, keepdim=True)
         ids = torch.cat([ids, tokens.cpu().gather(1, choice)], 1)
     return ids[:, -length:].reshape(len(prefixes), count, length).numpy()

@@ -11,6 +11,7 @@ from torch import Tensor
 from pandora_audit.models.interface import GradientSink, Span
 from pandora_audit.models.kernels import BITS_PER_NAT, Product
 from pandora_audit.models.local.batching import batch_tokens, in_batches, padded
+from pandora_audit.models.local.head import Finish
 from pandora_audit.models.local.network import Network
 
 _PIECE_NUMBERS = {True: 1 << 19, False: 1 << 25}  # on a CPU, a piece stays in the processor's cache
@@ -31,7 +32,9 @@ def forward_with_slope(
     """
     hidden, scored, targets = forward(network, spans, past)
     states, slope = hidden.detach()[scored], torch.zeros_like(hidden)
-    chunks = [slice(start, start + network.chunk_tokens) for start in range(0, len(targets), network.chunk_tokens)]
+    chunks = [
+        slice(start, start + network.head.chunk_tokens) for start in range(0, len(targets), network.head.chunk_tokens)
+    ]
     slopes = [_head_slope(network, states[rows], targets[rows], pull and partial(pull, rows)) for rows in chunks]
     slope[scored] = torch.cat(slopes).to(slope)
     return hidden, slope
@@ -53,30 +56,34 @@ def forward(network: Network, spans: Sequence[Span], past: Any) -> tuple[Tensor,
 def _head_slope(
     network: Network, hidden: Tensor, targets: Tensor, pull: Callable[[Tensor, Tensor], Tensor] | None
 ) -> Tensor:
-    if not network.tiled:
-        log_probs = network.logits(hidden.requires_grad_()).log_softmax(1)
+    if not network.head.tiled:
+        log_probs = network.head.logits(hidden.requires_grad_()).log_softmax(1)
         choices = torch.stack([targets.to(log_probs.device), log_probs.argmax(1)], 1)
         found = log_probs.gather(1, choices)
         total = (found * pull(found.detach(), choices)).sum() if pull else found[:, 0].sum()
         return -torch.autograd.grad(total, hidden)[0]
     # For each choice, softmax(logits) @ W - W[choice], with the softmax normalised as the tiles go by.
-    weight: Tensor = network.head.weight
+    weight, finish = network.head.layer.weight, network.head.finish
     top = torch.full((len(hidden), 1), -torch.inf, device=weight.device)
     mass, expected = torch.zeros_like(top), torch.zeros(hidden.shape, device=weight.device)
     choices = targets.to(weight.device)[:, None].repeat(1, 2)
-    for words, logits in network.logit_tiles(hidden):
+    for words, logits in network.head.logit_tiles(hidden):
         previous, top = top, torch.maximum(top, logits.amax(1, keepdim=True))
         if pull:
             overtaken = (top > previous)[:, 0]
-            choices[overtaken, 1] = words.start + logits[overtaken].argmax(1)
+            if logits.is_cpu:  # there argmax is slow, and on a GPU picking rows means waiting for it
+                choices[overtaken, 1] = words.start + logits[overtaken].argmax(1)
+            else:
+                choices[:, 1] = torch.where(overtaken, words.start + logits.argmax(1), choices[:, 1])
+        slopes = finish.slope(logits)
         weights, rescale = _exp_(logits.sub_(top)), (previous - top).exp()
         mass = mass * rescale + weights.sum(1, keepdim=True)
+        weights = weights if finish == Finish() else weights.mul_(slopes)
         expected.mul_(rescale).add_(network.product(weights.to(weight.dtype), weight[words].T))
-    if not pull:
-        return expected / mass - weight[targets]
-    rows, bias = weight[choices].float(), network.head.bias  # (tokens, 2, width)
-    found = (rows @ hidden.to(rows)[..., None])[..., 0] + (0 if bias is None else bias[choices]) - top - mass.log()
-    return (pull(found, choices)[..., None] * ((expected / mass)[:, None] - rows)).sum(1)
+    rows, bias = weight[choices].float(), network.head.layer.bias  # (tokens, 2, width)
+    chosen = finish.of((rows @ hidden.to(rows)[..., None])[..., 0] + (0 if bias is None else bias[choices]))
+    gaps = (expected / mass)[:, None] - rows * finish.slope(chosen[..., None])
+    return (pull(chosen - top - mass.log(), choices)[..., None] * gaps).sum(1) if pull else gaps[:, 0]
 
 
 def input_gradients(network: Network, spans: Sequence[Span]) -> Iterator[tuple[int, Tensor]]:
@@ -101,7 +108,7 @@ def weight_gradients(network: Network, span: Span, sink: GradientSink) -> Tensor
     sequence, places = span
     weights, table = network.weights, network.module.get_input_embeddings()
     # The gradients of the two vocabulary-by-width matrices are the largest by far, so they are never formed whole.
-    head = network.head.weight if network.tiled else None
+    head = network.head.layer.weight if network.head.tiled and network.head.finish == Finish() else None
     sparse = head is not None and isinstance(table, torch.nn.Embedding)
     late: dict[int, Tensor | None] = {index: None for index, weight in enumerate(weights) if weight is head}
 
@@ -127,7 +134,7 @@ def weight_gradients(network: Network, span: Span, sink: GradientSink) -> Tensor
         embeddings.output.retain_grad()
         targets = torch.tensor(sequence[places], device=states.device)
         if head is None:
-            logits = network.logits(states)
+            logits = network.head.logits(states)
             torch.nn.functional.cross_entropy(logits, targets.to(logits.device)).backward()
         else:
             errors = _backward_through_head(network, states, targets)
@@ -141,16 +148,16 @@ def weight_gradients(network: Network, span: Span, sink: GradientSink) -> Tensor
 
 def _backward_through_head(network: Network, states: Tensor, targets: Tensor) -> Tensor:
     """Backpropagates to all but the head's weight, and returns the (vocabulary, tokens) gradient by the logits."""
-    weight, bias = network.head.weight, network.head.bias
+    weight, bias = network.head.layer.weight, network.head.layer.bias
     with torch.no_grad():
         errors = torch.empty(network.vocabulary, len(states), device=weight.device)
-        for words, logits in network.logit_tiles(states):
+        for words, logits in network.head.logit_tiles(states):
             errors[words] = logits.T
         _exp_(errors.sub_(errors.amax(0)))
         errors.div_(errors.sum(0) * len(states))
         errors[targets.to(errors.device), torch.arange(len(states))] -= 1 / len(states)
         slope = torch.zeros(states.shape, device=weight.device)
-        for words in network.word_tiles:
+        for words in network.head.word_tiles:
             slope += network.product(errors[words].T.to(weight.dtype), weight[words].T)
     if bias is not None:
         bias.backward(errors.sum(1).to(bias))
@@ -166,7 +173,7 @@ def _vocabulary_pieces(
     The head's part comes as `factors`, (vocabulary, tokens) and (width, tokens), and the table's as `lookups`.
     """
     width = weight.shape[1]
-    words, rows = torch.empty(0, dtype=torch.long, device=weight.device), weight.new_empty(0, width)
+    words, rows = torch.empty(0, dtype=torch.long, device=weight.device), torch.empty(0, width, device=weight.device)
     if lookups is not None:
         lookups = (lookups if lookups.is_sparse else lookups.to_sparse(1)).coalesce()
         words, rows = lookups.indices()[0], lookups.values()

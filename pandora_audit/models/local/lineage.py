@@ -10,8 +10,8 @@ from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
-lazy from pandora_audit.models.local import loading, updates
-lazy from pandora_audit.models.local.network import Network
+lazy from pandora_audit.models.local import updates
+lazy from pandora_audit.models.local.loaded import Loaded
 
 
 def verify_base(spec: ModelSpec, cache: Cache) -> bool:
@@ -44,11 +44,11 @@ def _same_weights(given: ModelSpec, named: Checkpoint) -> bool:
     sources = (given.source, named)
     dtype = next((each.stored_dtype for each in sources if each.stored_dtype in ("bfloat16", "float16")), "float32")
     options = given.options.model_copy(update={"dtype": dtype, "quantization": None})
-    coarse = ModelSpec(named, options, quantized_as=next((each for each in sources if each.quantization), None))
+    quantized_as = next((each for each in sources if each.quantization), None)
+    coarse = ModelSpec(named, options, quantized_as=quantized_as, text_only=given.text_only)
 
     def sketches(spec: ModelSpec) -> updates.Sketches:
-        module = spec.source.module if isinstance(spec.source, Live) else loading.load(spec)
-        return updates.sketch_weights(Network(module, spec.name), rank=1)
+        return updates.sketch_weights(Loaded.of(spec).network, rank=1)
 
     ours, theirs = (sketches(replace(coarse, source=each)) for each in sources)
     # bitsandbytes rounds the scales of a live model that has run on a CPU.

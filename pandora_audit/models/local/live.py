@@ -44,6 +44,10 @@ class Live:
         return next((config.to_dict() for config in getattr(self.module, "peft_config", {}).values()), {})
 
     @property
+    def is_multimodal(self) -> bool:
+        return self.module.config.get_text_config() is not self.module.config
+
+    @property
     def quantization(self) -> dict[str, Any] | None:
         saved = getattr(self.module.config, "quantization_config", None)
         return saved if isinstance(saved, dict | None) else saved.to_dict()

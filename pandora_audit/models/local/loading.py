@@ -1,72 +1,98 @@
-"""Strict loading. transformers and peft only log a weight that did not load, and such a model hides its leaks."""
+"""Loads a checkpoint with the class that its trainer used, from local files alone."""
 
 import copy
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+import transformers
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
-lazy from peft import PeftModel
 
 from pandora_audit.errors import AuditError, InputError
-from pandora_audit.models.local import placement
+from pandora_audit.models.local import adapters, placement, sizes
+from pandora_audit.models.local.batching import is_out_of_memory
 from pandora_audit.models.local.checkpoint import Checkpoint
-from pandora_audit.models.local.layers import innermost, linear_layers
+from pandora_audit.models.local.hub_kernels import hub_kernels_refused
+from pandora_audit.models.local.layers import innermost, is_matrix, linear_layers
 from pandora_audit.models.local.live import Live
-from pandora_audit.models.local.network import agree, probe_ids
 from pandora_audit.models.local.spec import ModelSpec
-from pandora_audit.records.recipe import RECIPE_FILE
-
-_OLD_BUFFERS = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$")
+from pandora_audit.models.local.strictness import check_loading, refuse_stale_recipe
 
 
-def load(spec: ModelSpec) -> Any:
-    """Returns a fresh module that nothing else holds."""
-    source = spec.source
-    if isinstance(source, Live):
-        return copy.deepcopy(source.module)
+@contextmanager
+def guarded_loading(spec: ModelSpec) -> Iterator[None]:
+    """Keeps loading quiet, repeatable and free of downloaded code, and explains what goes wrong in it."""
+    no_downloads = nullcontext() if spec.options.trust_remote_code else hub_kernels_refused()
     try:
-        with torch.random.fork_rng(devices=[]), _no_progress_bars():
+        with torch.random.fork_rng(devices=[]), _no_progress_bars(), no_downloads:
             torch.default_generator.manual_seed(0)
-            _refuse_stale_recipe(source)
-            return _adapted(spec, source) if source.is_adapter else _full(spec, source)
-    except AuditError, MemoryError, torch.OutOfMemoryError:
+            if isinstance(spec.source, Checkpoint):
+                refuse_stale_recipe(spec.source)
+            yield
+    except AuditError:
         raise
     except Exception as error:  # no record is in play yet, so the library's own words are safe to show
+        if is_out_of_memory(error):
+            raise AuditError(
+                f"Out of memory while loading {spec.name}. Stop what else uses the device, or choose another with "
+                "`model.device`. `pandora-audit plan` says how much the audit needs."
+            ) from None
         raise InputError(f"Cannot load {spec.name}: {type(error).__name__}: {str(error)[:600]}") from None
 
 
-def _full(spec: ModelSpec, checkpoint: Checkpoint) -> Any:
-    options: dict[str, Any] = {}
-    quantization = spec.quantization or {}
+def load(spec: ModelSpec) -> Any:
+    """Returns a fresh module with ordinary weights, which nothing else holds."""
+    source = spec.source
+    if isinstance(source, Live):
+        return copy.deepcopy(source.module)
+    if spec.beneath:
+        return onto(lambda: load(spec.beneath), spec)
+    where = placement.device_map(spec)
+    module = _from_pretrained(spec, source, where)
+    return module.to(placement.devices_for(spec)[0]) if where["device_map"] == {"": "cpu"} else module
+
+
+def load_held(spec: ModelSpec) -> tuple[Any, placement.Placement]:
+    """Returns a full model whose matrices are held as they are stored, and still parked."""
+    assert isinstance(spec.source, Checkpoint)
+    with _matrices_in(sizes.storage_type(spec), spec.source):
+        module = _from_pretrained(spec, spec.source, {"device_map": {"": "cpu"}})
+    return module, placement.Placement(module, spec)
+
+
+def onto(fresh_base: Callable[[], Any], spec: ModelSpec) -> Any:
+    """Returns a saved adapter on a base that it may change, merged where that is exact."""
+    assert isinstance(spec.source, Checkpoint)
+    module = adapters.merged(adapters.adapted(fresh_base(), spec, spec.source), spec)
+    return adapters.adapted(fresh_base(), spec, spec.source) if module is None else module
+
+
+def _from_pretrained(spec: ModelSpec, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    config, quantization, options = sizes.config_of(spec), spec.quantization or {}, dict(options)
+    config._attn_implementation = config._experts_implementation = None  # either can name a kernel on the hub
     if bitsandbytes := quantization.get("load_in_4bit") or quantization.get("load_in_8bit"):
         if find_spec("bitsandbytes") is None:
             raise InputError(f"{spec.name} is quantised, which needs bitsandbytes: install the `qlora` extra.")
         if not checkpoint.quantization:
             options["quantization_config"] = BitsAndBytesConfig.from_dict(dict(quantization))
-    module, report = AutoModelForCausalLM.from_pretrained(
+    if spec.is_unpacked:
+        config.quantization_config = quantization | {"dequantize": True}
+    module, report = _model_class(spec, config).from_pretrained(
         checkpoint.folder,
+        config=config if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not checkpoint.config.get("auto_map") else None,
         dtype=getattr(torch, spec.dtype),
-        device_map=placement.device_map(spec),
         use_safetensors=True,
+        use_kernels=False,
         trust_remote_code=spec.options.trust_remote_code,
         output_loading_info=True,
         **options,
     )
-    # Weights of another head (a value head, a vision tower) do no harm; adapter weights left in a full model do.
-    stray = [
-        key for key in report["unexpected_keys"] if report["missing_keys"] or re.search(r"lora_|\.(h|layers)\.\d", key)
-    ]
-    multimodal = "vision_config" in checkpoint.config
-    _refuse_mismatch(
-        spec, report["missing_keys"], [] if multimodal else [k for k in stray if not _OLD_BUFFERS.search(k)]
-    )
+    check_loading(spec, report)
     if bitsandbytes:  # transformers leaves the rest of a pre-quantised model in the precision that it was saved in
         for weight in module.parameters():
             if type(weight) is torch.nn.Parameter and weight.dtype in (torch.bfloat16, torch.float16):
@@ -76,6 +102,33 @@ def _full(spec: ModelSpec, checkpoint: Checkpoint) -> Any:
     return module.eval()
 
 
+def _model_class(spec: ModelSpec, config: Any) -> Any:
+    """Returns a multimodal checkpoint's own class, as TRL does, unless training used its language model alone."""
+    own = getattr(transformers, (config.architectures or [""])[0], None)
+    has_text_class = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if own and config.get_text_config() is not config and not (spec.text_only and has_text_class):
+        return own
+    return AutoModelForCausalLM
+
+
+def _matrices_in(dtype: torch.dtype, checkpoint: Checkpoint) -> AbstractContextManager[Any]:
+    """Builds the empty model with its matrices in `dtype`. transformers loads each weight in the type that it finds.
+
+    Everything else is built as for a model in the arithmetic's type, so no constant and no fp32 weight is rounded.
+    """
+    others = {"F32", *sizes.HALVES} - {kind for kind, half in sizes.HALVES.items() if half == dtype}
+    finer = {name: shape for name, (kind, shape) in checkpoint.tensors.items() if kind in others and len(shape) > 1}
+    kept = {frozenset(shape) for name, shape in finer.items() if not name.endswith("_scale_inv")}
+    keeps_experts = any(".experts." in name and not name.endswith("_scale_inv") for name in finer)
+
+    def narrow(layer: Any, name: str, weight: torch.nn.Parameter) -> None:
+        if weight.is_meta and weight.dtype == torch.float32 and is_matrix(layer, name, weight):
+            stays = frozenset(weight.shape) in kept or (weight.ndim == 3 and keeps_experts)
+            weight.data = weight.data if stays else weight.data.to(dtype)
+
+    return register_module_parameter_registration_hook(narrow)
+
+
 def _take_quantized_layers(base: Any, target: Any) -> None:
     """Gives `base` the very layers that lie beneath the target's adapter."""
     for name, layer in linear_layers(target).items():
@@ -83,93 +136,6 @@ def _take_quantized_layers(base: Any, target: Any) -> None:
             raise InputError("The live adapter is merged into its quantised base. Call `unmerge_adapter()` first.")
         if type(frozen := innermost(layer)) not in (torch.nn.Linear, Conv1D):
             base.set_submodule(name.lstrip("."), frozen)
-
-
-def _adapted(spec: ModelSpec, checkpoint: Checkpoint, *, merge: bool = True) -> Any:
-    assert spec.base
-    if spec.base.source.adapter_config:
-        raise InputError(f"The base of the adapter {spec.name} is itself an adapter. Merge that one first.")
-    base = load(spec.base)
-    _resize_embeddings(base, spec)
-    folder = str(checkpoint.folder)
-    module = PeftModel.from_pretrained(base, folder)
-    report = module.load_adapter(folder, "default")  # `from_pretrained` does not say which keys it left out
-    # With resized embeddings, peft saves a second copy of each module in `modules_to_save`.
-    stray = [key for key in report.unexpected_keys if not re.search(r"\.(modules_to_save|original_module)\.", key)]
-    _refuse_mismatch(spec, report.missing_keys, stray)
-    module.eval()
-    if not merge or not _mergeable(module, spec):
-        return module
-    with torch.no_grad():
-        ids = probe_ids(module)
-        before = module(input_ids=ids).logits
-        try:
-            merged = module.merge_and_unload()
-            if agree(merged(input_ids=ids).logits, before):
-                return merged
-        except NotImplementedError, ValueError:
-            pass
-    merged = module = base = None
-    return _adapted(spec, checkpoint, merge=False)
-
-
-def _mergeable(module: Any, spec: ModelSpec) -> bool:
-    """Merging is only for speed. It would round the update away in low precision, and corrupt shared weights."""
-    ends = (module.get_input_embeddings(), module.get_output_embeddings())
-    assert spec.base
-    return (
-        spec.base.dtype == "float32"
-        and not getattr(module, "is_quantized", False)
-        and not module.active_peft_config.is_prompt_learning
-        and not spec.source.adapter_config.get("layer_replication")
-        and all(type(end) in (torch.nn.Embedding, torch.nn.Linear) for end in ends)
-    )
-
-
-def _resize_embeddings(base: Any, spec: ModelSpec) -> None:
-    """Training may have added tokens, and then the saved tensors have more rows than the base."""
-    ends = (base.get_input_embeddings(), base.get_output_embeddings())
-    names = [name for name, layer in base.named_modules() if any(layer is end for end in ends)]
-    sizes = [
-        shape[1] if "lora_embedding_A" in key else shape[0]
-        for key, shape in placement.saved_shapes(spec).items()
-        for name in names
-        if re.search(
-            rf"\.{re.escape(name)}\.((.*base_layer\.|modules_to_save\.|lora_B\.)?weight|lora_embedding_A)$", key
-        )
-    ]
-    if sizes and max(sizes) != ends[0].weight.shape[0]:
-        base.resize_token_embeddings(max(sizes), mean_resizing=False)
-
-
-def _refuse_stale_recipe(checkpoint: Checkpoint) -> None:
-    """A later run may save its weights over an earlier one's and leave the recipe. A merged adapter cannot be told."""
-    if (mark := checkpoint.training.mark) is None:
-        return
-    starts = []
-    for path in checkpoint.weights:
-        with safe_open(path, "pt") as file:
-            matrices = [file.get_slice(key) for key in file.keys()]  # noqa: SIM118
-            starts += [each[0, : len(mark.values)] for each in matrices if each.get_shape() == mark.shape]
-    starts = [start for start in starts if start.is_floating_point()]
-    if starts and not any(torch.equal(start, torch.tensor(mark.values).to(start)) for start in starts):
-        raise InputError(
-            f"{RECIPE_FILE} in {checkpoint.name} comes from another training run than its weights, so the audit would "
-            "score the wrong tokens. Delete that file, or train again with `watch_training`."
-        )
-
-
-def _refuse_mismatch(spec: ModelSpec, missing: Iterable[str], unexpected: Iterable[str]) -> None:
-    found = [
-        f"{len(keys)} {kind}, such as {keys[0]}"
-        for kind, keys in [("are missing", sorted(missing)), ("belong nowhere", sorted(unexpected))]
-        if keys
-    ]
-    if found:
-        raise InputError(
-            f"The weights of {spec.name} do not fit the model: {'; '.join(found)}. Loaded like that it would not be "
-            "what was trained, and would hide its leaks. Save it again from the unwrapped model, and check `base`."
-        )
 
 
 @contextmanager

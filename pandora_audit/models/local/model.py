@@ -1,6 +1,5 @@
 """A local model behind every protocol of the interface. torch is imported only by the methods that run it."""
 
-import gc
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -21,7 +20,9 @@ from pandora_audit.models.interface import (
     Description,
     Fit,
     GradientSink,
+    Job,
     Lesson,
+    Memory,
     Scored,
     Scoring,
     Size,
@@ -39,14 +40,16 @@ from pandora_audit.support.files import digest
 lazy from pandora_audit.models.local import (
     generation,
     gradients,
-    loading,
+    memory,
     placement,
     precision,
     scoring,
+    sizes,
     student,
     update_gradients,
 )
 lazy from pandora_audit.models.local import updates as differences
+lazy from pandora_audit.models.local.loaded import Loaded
 lazy from pandora_audit.models.local.network import Network
 lazy from pandora_audit.models.update import Changes, GradientBatch, Update
 
@@ -65,7 +68,9 @@ class Model(Scoring):
         if not isinstance(source, ModelSpec):
             raise InputError(f"A model is a folder, a hub name or a transformers model, not a {type(source).__name__}.")
         self.spec, self.name = source, printable(source.name)
-        self._network: Network | None = None
+        self.beneath: Model | None = None
+        """The base of a saved adapter, whose loaded weights it starts from."""
+        self._loaded: Loaded | None = None
         self._identity: tuple[str, object] | None = None  # the fingerprint, and the stamp that was taken with it
 
     def __repr__(self) -> str:
@@ -87,18 +92,19 @@ class Model(Scoring):
     @property
     def network(self) -> Network:
         """The loaded model. Do not keep it while using another: it is let go when memory is short."""
-        if self._network is None:
-            source = self.spec.source
-            if isinstance(source, Checkpoint) and not placement.has_room(self.spec):
-                # Memory belongs to the whole process, so the models of other audits make room too.
-                for other in [each for each in gc.get_objects() if type(each) is Model]:
-                    other._network = None
-                gc.collect()
-                placement.return_memory()
-            module = source.module if isinstance(source, Live) else loading.load(self.spec)
+        return self._in_memory().network
+
+    def _in_memory(self) -> Loaded:
+        if self._loaded is None or self._loaded.is_let_go:
+            if self.spec.beneath and self.beneath is None:
+                self.beneath = Model(self.spec.beneath)
+            self._loaded = Loaded.of(self.spec, self.beneath and self.beneath._in_memory)
             self.check_unchanged()
-            self._network = Network(module, self.name, fast_kernels=self.spec.options.fast_kernels)
-        return self._network
+        return self._loaded
+
+    def notices(self) -> list[str]:
+        held = self._loaded and self._loaded.placement
+        return [held.notice] if held and held.notice else []
 
     def fingerprint(self, cache: Cache) -> str:
         if self._identity is None:
@@ -141,7 +147,7 @@ class Model(Scoring):
 
     def _rounds(self) -> bool:
         spec = self.spec
-        coarse = spec.quantization_scheme and not (spec.quantization or {}).get("load_in_4bit")
+        coarse = spec.quantization_scheme and not ((spec.quantization or {}).get("load_in_4bit") or spec.is_unpacked)
         half = spec.dtype != "float32" or (spec.beneath or spec).source.mixed_precision
         return bool(coarse) or half or self._has_reduced_matmuls()
 
@@ -153,7 +159,10 @@ class Model(Scoring):
 
     @cached_property
     def _size(self) -> Size:
-        return placement.size_of(self.spec)
+        return memory.size_of(self.spec)
+
+    def forecast_memory(self, job: Job) -> Memory:
+        return memory.forecast(self.spec, job)
 
     def score(self, sequences: Sequence[Ints]) -> Scored:
         with self.network.running() as network:
@@ -170,7 +179,9 @@ class Model(Scoring):
         saved = all(each and isinstance(each.source, Checkpoint) and not each.beneath for each in pair)
         exact = replace(self.spec, options=self.spec.options.model_copy(update={"dtype": "float32"}))
         reread = saved and not exact.quantization and self.spec.dtype not in ("float32", self.spec.source.stored_dtype)
-        if reread and not placement.has_room(exact):
+        if self._in_memory().placement:  # held weights take no more room when the arithmetic is wider
+            reread, exact = True, replace(exact, base=exact.base and replace(exact.base, options=exact.options))
+        elif reread and not placement.has_room(placement.devices_for(exact), sizes.weight_bytes(exact, held=False)):
             raise NotMeasurableError(f"{self.name} is rounded as it loads, and an fp32 copy does not fit in memory.")
         model = Model(exact) if reread else self
         with model.network.running() as network, precision.widened(network.module):
@@ -191,7 +202,7 @@ class Model(Scoring):
     @contextmanager
     def logits_oracle(self) -> Iterator[Callable[[Ints], Tensor]]:
         with self.network.running() as network:
-            yield lambda ids: network.logits(network.hidden(torch.tensor(ids[None]))[0])
+            yield lambda ids: network.head.logits(network.hidden(torch.tensor(ids[None]))[0])
 
     def find_updates(self, base: Scoring, *, rank: int) -> Changes:
         if not isinstance(base, Model):

@@ -6,24 +6,22 @@ against the model's own forward pass before it is used.
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from pandora_audit.errors import InputError, NotMeasurableError
 from pandora_audit.models.kernels import accelerated, matrix_product
-from pandora_audit.models.local.layers import linear_layers, matrix_layers
+from pandora_audit.models.local.head import Finish, Head
+from pandora_audit.models.local.held import HeldWeight
+from pandora_audit.models.local.layers import is_float, linear_layers, matrix_layers, without_wrapper
 from pandora_audit.models.local.precision import exact_4bit
 
-TILE_TOKENS = 1024
-_CPU_TILE_WORDS = 1024  # a tile of logits then stays in the processor's cache
-_GPU_TILE_WORDS = 16_384
-_REPLAY_LOGITS = 1 << 24
-_PAST = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"  # renamed within 5.x
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by version of transformers, and by model
 
 
 def probe_ids(module: Any) -> Tensor:
@@ -36,7 +34,7 @@ def probe_ids(module: Any) -> Tensor:
 def agree(ours: Tensor, theirs: Tensor) -> bool:
     """Returns whether the two are equal up to rounding."""
     tolerance = 2e-4 if theirs.dtype == torch.float32 else 4e-2
-    ours, theirs = ours.float().nan_to_num(neginf=0), theirs.float().nan_to_num(neginf=0)
+    ours, theirs = ours.to(theirs.device).float().nan_to_num(neginf=0), theirs.float().nan_to_num(neginf=0)
     return ours.shape == theirs.shape and bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())
 
 
@@ -44,9 +42,11 @@ class Network:
     def __init__(self, module: Any, name: str, *, fast_kernels: bool = True) -> None:
         self.module, self.name, self._fast_kernels = module, name, fast_kernels
         self.product = matrix_product(fast=fast_kernels)
-        self.head = module.get_output_embeddings()
-        if self.head is None or getattr(module.config, "is_encoder_decoder", False):
+        self._output_layer = module.get_output_embeddings()
+        if self._output_layer is None or getattr(module.config, "is_encoder_decoder", False):
             raise InputError(f"{name} is not a causal language model, and only those can be audited.")
+        takes = signature(type(without_wrapper(module)).forward).parameters
+        self._cache_name = next((each for each in _CACHE_NAMES if each in takes), _CACHE_NAMES[0])
         self._probe = probe_ids(module)
         self.device = self._probe.device
         # Both paths get one batch and the same kernels: some models, such as Pythia, magnify any change in rounding.
@@ -65,9 +65,26 @@ class Network:
             replayed = self._replay(states).chunk(2)
             if not agree(replayed[0], expected):
                 raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
-            self.plain_head = type(self.head) is torch.nn.Linear and all(
-                map(agree, self.head(states).chunk(2), replayed, strict=True)
-            )
+            self.head = self._shortest_head(states, replayed)
+
+    def _shortest_head(self, states: Tensor, expected: tuple[Tensor, ...]) -> Head:
+        layer = self._output_layer
+        if list(saved := getattr(layer, "modules_to_save", {})) == getattr(layer, "active_adapters", None):
+            layer = saved[layer.active_adapters[0]]
+        with suppress(RuntimeError, IndexError):  # the model does something with the logits that we cannot feed
+            head = Head(layer, self.vocabulary, self.product, Finish.measured(self._after_output_layer))
+            if all(map(agree, head.logits(states).chunk(2), expected, strict=True)):
+                return head
+        return Head(layer, self.vocabulary, self.product, replay=self._replay)
+
+    def _after_output_layer(self, values: Tensor) -> Tensor:
+        """Returns the logits that the model gives if its output layer gives these values."""
+
+        def replace(layer: Any, inputs: Any, output: Tensor) -> Tensor:
+            return values.to(output.device)[None, :, None].repeat(1, 1, output.shape[-1])
+
+        with self._output_layer.register_forward_hook(replace):
+            return self.module(input_ids=self._probe[:, :1], use_cache=False).logits[0, :, 0]  # type: ignore[no-any-return]
 
     @contextmanager
     def running(self, *, gradients: bool = False) -> Iterator[Network]:
@@ -80,12 +97,10 @@ class Network:
     @property
     def weights(self) -> list[torch.nn.Parameter]:
         """The weights that can have a gradient, which quantised ones cannot."""
-        weights = [
-            each for each in self.module.parameters() if type(each) is torch.nn.Parameter and each.is_floating_point()
-        ]
+        weights = list(filter(is_float, self.module.parameters()))
         if any(weight.is_meta for weight in weights):
             raise NotMeasurableError(
-                f"{self.name} is partly offloaded, so not all its weights can be reached. Use a larger device."
+                f"{self.name} is partly offloaded, so not all its weights can be reached. Give its folder."
             )
         return weights
 
@@ -134,12 +149,15 @@ class Network:
         originals = []
         try:
             for weight in self.weights:
-                originals.append((weight, weight.data.cpu()))
-                weight.data = torch.randn(weight.shape, generator=generator).mul_(noise).to(weight).add_(weight.data)
+                place = "numbers" if isinstance(weight, HeldWeight) else "data"
+                numbers = getattr(weight, place)
+                originals.append((weight, place, numbers.cpu(), numbers.device))
+                noisy = torch.randn(weight.shape, generator=generator).mul_(noise).to(numbers.device).add_(numbers)
+                setattr(weight, place, noisy.to(numbers.dtype))
             yield
         finally:
-            for weight, data in originals:
-                weight.data = data.to(weight.device)
+            for weight, place, numbers, device in originals:
+                setattr(weight, place, numbers.to(device))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -160,43 +178,14 @@ class Network:
 
     def resume(self, ids: Tensor, past: Any = None) -> tuple[Tensor, Any]:
         """Returns the hidden states and the key-value cache, going on from the cache `past`, which is used up."""
-        return self._body(ids, use_cache=True, **{_PAST: past})
+        return self._body(ids, use_cache=True, **{self._cache_name: past})
 
     @staticmethod
-    def branch(past: Any, copies: int) -> Any:
+    def branch(past: Any, copies: int, rows: int = 1) -> Any:
+        """Returns a new cache that holds each of the rows of `past` so many times."""
         past = copy.deepcopy(past)
-        past.batch_repeat_interleave(copies)
+        past.reorder_cache(torch.arange(rows).repeat_interleave(copies))
         return past
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns (tokens, vocabulary) logits in fp32, from (tokens, width) hidden states."""
-        return (self.head(hidden) if self.plain_head else self._replay(hidden)).float()
-
-    @property
-    def tiled(self) -> bool:
-        return self.plain_head and not self.head.weight.is_meta
-
-    @property
-    def chunk_tokens(self) -> int:
-        """How many positions to give `logit_tiles` at a time."""
-        return 2 * TILE_TOKENS if self.tiled else max(1, _REPLAY_LOGITS // self.vocabulary)
-
-    @property
-    def word_tiles(self) -> list[slice]:
-        width = _CPU_TILE_WORDS if self.device.type == "cpu" else _GPU_TILE_WORDS
-        return [slice(start, start + width) for start in range(0, self.vocabulary, width)]
-
-    def logit_tiles(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yields the logits, a stretch of the vocabulary at a time. Each tile may be overwritten."""
-        whole = None if self.tiled else self.logits(hidden).clamp(min=-1e9)
-        for words in self.word_tiles:
-            if whole is not None:
-                yield words, whole[:, words]
-            else:
-                weight, bias = self.head.weight, self.head.bias
-                hidden = hidden.to(weight.device, torch.promote_types(hidden.dtype, weight.dtype))
-                bias = bias if bias is None else bias[words].to(hidden)
-                yield words, self.product(hidden, weight[words].to(hidden), bias).float()
 
     def _body(self, ids: Tensor, **options: Any) -> tuple[Tensor, Any]:
         caught = []
@@ -205,25 +194,36 @@ class Network:
             caught.append(inputs[0])
             return (inputs[0][:, :0],)
 
-        with self.head.register_forward_pre_hook(catch):
+        with self._output_layer.register_forward_pre_hook(catch):
             output = self.module(input_ids=ids.to(self.device), **options)
         # Prompt tuning adds positions at the front.
-        return caught[0][:, -ids.shape[1] :], getattr(output, _PAST, None)
+        return caught[0][:, -ids.shape[1] :], getattr(output, self._cache_name, None)
 
     def _replay(self, hidden: Tensor) -> Tensor:
         """Returns logits from the model's own head and what follows it: a bias, a scale, a soft cap, an adapter."""
-        with self.head.register_forward_pre_hook(lambda *_: (hidden[None],)):
+        with self._output_layer.register_forward_pre_hook(lambda *_: (hidden[None],)):
             return self.module(input_ids=self._probe[:, :1], use_cache=False).logits[0]  # type: ignore[no-any-return]
 
     @cached_property
     def resumes(self) -> bool:
-        """Whether `resume` and `branch` work on this model."""
+        """Whether `resume` and `branch` work on this model, for any number of further tokens."""
+        return self._goes_on_exactly(step=6)
+
+    @cached_property
+    def resumes_by_token(self) -> bool:
+        """Whether they work for one token at a time, which is all that some recurrent layers allow."""
+        return self.resumes or self._goes_on_exactly(step=1)
+
+    @torch.no_grad()
+    def _goes_on_exactly(self, step: int) -> bool:
         adapter = getattr(self.module, "active_peft_config", None)
         if self.length_switch or self.is_activated_lora or getattr(adapter, "is_prompt_learning", None):
             return False
         try:
-            with torch.no_grad():
-                past = self.branch(self.resume(self._probe[:, :6])[1], 2)
-                return agree(self.resume(self._probe[:, 6:].repeat(2, 1), past)[0][1], self._hidden[6:])
+            past, found = self.branch(self.resume(self._probe[:, :6])[1], 2), []
+            for ids in self._probe[:, 6:].repeat(2, 1).split(step, 1):
+                hidden, past = self.resume(ids, past)
+                found.append(hidden[1])
+            return agree(torch.cat(found), self._hidden[6:])
         except Exception:  # not every kind of cache can be branched
             return False

@@ -33,7 +33,10 @@ def open_local(
     spec = spec if tokenizer is None else replace(spec, tokenizer=tokenizer)
     spec = _like(spec, target) if target else spec
     spec = replace(spec, base=base.spec) if isinstance(base, Model) else spec
-    return workspace.once(spec, lambda: model if spec == model.spec else Model(spec))
+    opened: Model = workspace.once(spec, lambda: model if spec == model.spec else Model(spec))
+    if isinstance(base, Model) and spec.beneath:
+        opened.beneath = base
+    return opened
 
 
 def _base_options(target: ModelSpec) -> ModelOptions:
@@ -49,6 +52,8 @@ def _like(spec: ModelSpec, target: ModelSpec) -> ModelSpec:
     precision = {"dtype": target.dtype, "quantization": target.options.quantization or spec.options.quantization}
     quantized_as = target.source if target.source.quantization else target.quantized_as
     spec = replace(spec, options=spec.options.model_copy(update=precision), quantized_as=quantized_as)
+    if spec.source.is_multimodal and not target.source.is_multimodal:
+        spec = replace(spec, text_only=True)
     if spec.source.adapter_config and not spec.base:
         if not (named := spec.source.adapter_config.get("base_model_name_or_path")):
             raise InputError(f"The adapter {spec.name} does not name its base. Merge it into that base first.")

@@ -11,7 +11,7 @@ from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.local.live import has_autocast_wrapper, is_adapted
 
 _HALVES = (torch.bfloat16, torch.float16)
-_READABLE_WEIGHTS = ("Parameter", "Params4bit", "Int8Params")
+_READABLE_WEIGHTS = ("Parameter", "HeldWeight", "Params4bit", "Int8Params")
 
 
 def can_widen(module: Any) -> bool:

@@ -56,7 +56,7 @@ def _score_after(network: Network, sequences: list[Ints], shared: int) -> Iterat
 
 def summarise(network: Network, hidden: Tensor, targets: Tensor) -> Floats:
     """Returns the table of `TokenStats` for (tokens, width) hidden states and their true next tokens."""
-    size = network.chunk_tokens
+    size = network.head.chunk_tokens
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     return np.concatenate([_summarise_chunk(network, *chunk) for chunk in chunks])
 
@@ -66,7 +66,7 @@ def _summarise_chunk(network: Network, hidden: Tensor, targets: Tensor) -> Float
 
     log p = g - log M_0, its mean is M_1 / M_0 - log M_0, and its variance is M_2 / M_0 - (M_1 / M_0)^2.
     """
-    tiles = [_summarise_tile(logits, targets - words.start) for words, logits in network.logit_tiles(hidden)]
+    tiles = [_summarise_tile(logits, targets - words.start) for words, logits in network.head.logit_tiles(hidden)]
     true_logits, tile_tops, m0, m1, m2 = torch.stack(tiles, 1).cpu().double()  # each (tiles, tokens)
     m1, m2 = m1 / BITS_PER_NAT, m2 / BITS_PER_NAT**2
 
@@ -78,7 +78,7 @@ def _summarise_chunk(network: Network, hidden: Tensor, targets: Tensor) -> Float
     mean_gap = (scale * (m1 + offset * m0)).sum(0) / normaliser
     mean_squared_gap = (scale * (m2 + 2 * offset * m1 + offset**2 * m0)).sum(0) / normaliser
 
-    true_logit = true_logits.gather(0, targets[None] // network.word_tiles[0].stop)[0]
+    true_logit = true_logits.gather(0, targets[None] // network.head.word_tiles[0].stop)[0]
     top_logp = -normaliser.log()
     return TokenStats.of(
         logp=(true_logit - top_logit + top_logp).numpy(),
@@ -99,13 +99,17 @@ def _summarise_tile(logits: Tensor, columns: Tensor) -> Tensor:
 def true_log_probs(network: Network, hidden: Tensor, targets: Tensor) -> Tensor:
     """Returns the first column of what `summarise` does, for less work."""
     found = []
-    for states, tokens in zip(hidden.split(network.chunk_tokens), targets.split(network.chunk_tokens), strict=True):
+    for states, tokens in zip(
+        hidden.split(network.head.chunk_tokens), targets.split(network.head.chunk_tokens), strict=True
+    ):
         tiles = []
-        for words, logits in network.logit_tiles(states):
+        for words, logits in network.head.logit_tiles(states):
             true_logit, top_logit, gaps = _gaps(logits, tokens - words.start)
             tiles.append(torch.stack([true_logit, top_logit + gaps.exp2_().sum(1).log()]))
         true_logits, normalisers = torch.stack(tiles, 1).cpu()
-        found.append(true_logits.gather(0, tokens[None] // network.word_tiles[0].stop)[0] - normalisers.logsumexp(0))
+        found.append(
+            true_logits.gather(0, tokens[None] // network.head.word_tiles[0].stop)[0] - normalisers.logsumexp(0)
+        )
     return torch.cat(found)
 
 

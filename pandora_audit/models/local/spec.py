@@ -17,6 +17,8 @@ class ModelSpec:
     base: ModelSpec | None = None
     quantized_as: Checkpoint | Live | None = None
     """The quantised model that this one is compared with, and whose quantisation it takes on."""
+    text_only: bool = False
+    """Whether, of a multimodal checkpoint, the model that it is compared with holds only the language model."""
 
     @property
     def name(self) -> str:
@@ -50,10 +52,17 @@ class ModelSpec:
         """The live QLoRA whose quantised layers this base takes over, since quantising again may round otherwise."""
         target = self.quantized_as
         adapter = target.adapter_config if isinstance(target, Live) else {}
-        changes_its_base = str(adapter.get("init_lora_weights")).startswith(
-            ("pissa", "olora", "loftq", "corda", "lora_ga")
-        )
-        return target if isinstance(target, Live) and adapter and not changes_its_base else None
+        return target if isinstance(target, Live) and adapter and not _rewrites_its_base(adapter) else None
+
+    @property
+    def source_rewrites_its_base(self) -> bool:
+        return bool(self.beneath) and _rewrites_its_base(self.source.adapter_config)
+
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether its quantised weights are turned into floats as they load, as their kernels come from the hub."""
+        is_saved = isinstance((self.beneath or self).source, Checkpoint)
+        return is_saved and (self.quantization or {}).get("quant_method") in ("fp8", "mxfp4")
 
     @property
     def quantization_scheme(self) -> str | None:
@@ -68,3 +77,8 @@ class ModelSpec:
             if config.get("load_in_8bit")
             else f"{getattr(method, 'value', method)} {config.get('bits', '')}".strip()
         )
+
+
+def _rewrites_its_base(adapter: dict[str, Any]) -> bool:
+    """Returns whether loading this adapter changes the weights beneath it."""
+    return str(adapter.get("init_lora_weights")).startswith(("pissa", "olora", "loftq", "corda", "lora_ga"))

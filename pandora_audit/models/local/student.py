@@ -175,30 +175,37 @@ def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step],
     weights = [weight for each in adapters for weight in (each.a, each.b)]
     optimizer = torch.optim.Adam(weights, betas=_BETAS, eps=1e-20, fused=True)
     lowest = _LOWEST_RATE / (len(steps) * sum(each.b.numel() for each in adapters)) ** 0.5
-    early_errors: list[float] = []
+    early_errors: list[Tensor] = []
+    boost = None
     for done, step in enumerate(steps):
         progress, error = (done + 0.5) / len(steps), _backward(network, step)
         if progress < _SETTLING or not early_errors:
-            early_errors.append(error / shift)
-        optimizer.param_groups[0]["lr"] = min(lowest * _rate(progress, early_errors), _STEADY_RATE)
+            early_errors.append(error)
+        elif boost is None:
+            boost = _boost(np.array(torch.stack(early_errors).tolist()) / shift)
+        optimizer.param_groups[0]["lr"] = min(lowest * _rate(progress, boost or 1), _STEADY_RATE)
         optimizer.step()
         optimizer.zero_grad()
         yield step
 
 
-def _rate(progress: float, early_errors: list[float]) -> float:
-    """Returns the learning rate as a multiple of the lowest. It falls to zero by the last step.
+def _boost(early_errors: Floats) -> float:
+    """Returns by how much the rate is raised after the early steps, from their errors as a share of the shift.
 
     A high rate leaves noise in the student that no later step removes, and a low one never reaches a distant teacher.
     So it starts low, and is raised only if the error is still large at the end of the early steps.
     """
     settled = np.mean(early_errors[len(early_errors) * 4 // 5 :])
-    boost = np.clip((settled / _SMALL_ERROR) ** 2.5, 1, _MOST_BOOST)
+    return float(np.clip((settled / _SMALL_ERROR) ** 2.5, 1, _MOST_BOOST))
+
+
+def _rate(progress: float, boost: float) -> float:
+    """Returns the learning rate as a multiple of the lowest. It falls to zero by the last step."""
     raised = np.clip((progress - _SETTLING) / _WARM_UP, 0, 1)
     return float(boost**raised * min(progress / _WARM_UP, 1 - progress))
 
 
-def _backward(network: Network, step: _Step) -> float:
+def _backward(network: Network, step: _Step) -> Tensor:
     """Backpropagates the Huber loss of the student's errors, and returns their mean size."""
     sizes = []
 
@@ -210,7 +217,7 @@ def _backward(network: Network, step: _Step) -> float:
         return pulls
 
     _in_pieces(network, step, lambda wanted: partial(pull, wanted))
-    return float(torch.stack(sizes).mean())
+    return torch.stack(sizes).mean()
 
 
 def _in_pieces(network: Network, step: _Step, pull_for: Callable[[Tensor], Pull]) -> None:

@@ -44,7 +44,16 @@ def load_tokenizer(spec: ModelSpec) -> Any:
     # A tokenizer with a closed vocabulary may not know these words, but an empty one knows none at all.
     if restored.split() != _PROBE.split() and len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"The tokenizer of {spec.name} is empty. Save the one used in training beside the model.")
+    tokenizer.chat_template = _own_template(spec, found) or tokenizer.chat_template
+    if not tokenizer.chat_template and isinstance(found, Checkpoint):  # a multimodal model's processor may hold it
+        tokenizer.chat_template = found.chat_template
     return tokenizer
+
+
+def _own_template(spec: ModelSpec, found: Any) -> str | dict[str, str] | None:
+    """Returns the chat template of a folder that borrows its base's vocabulary."""
+    borrows = spec.tokenizer is None and isinstance(spec.source, Checkpoint) and found != spec.source
+    return spec.source.chat_template if borrows and isinstance(spec.source, Checkpoint) else None
 
 
 def load_variants(spec: ModelSpec, usual: Any) -> dict[str, Any]:
@@ -65,7 +74,8 @@ def tokenizer_digest(spec: ModelSpec, cache: Cache) -> str:
     """Returns a hash of the tokenizer. One that lies in a checkpoint need not be loaded for it."""
     try:
         if isinstance(found := _locate(spec), Checkpoint):
-            return found.digest(cache)
+            template = _own_template(spec, found)
+            return digest(found.digest(cache), template) if template else found.digest(cache)
         tokenizer = load_tokenizer(spec)
     except InputError:
         return NO_TOKENIZER

@@ -1,5 +1,6 @@
 """Each record's gradient along a model's updates, with those updates turned down."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -41,13 +42,13 @@ def update_gradients(
     read = [update for update in updates if update.is_read]
     taps: dict[Update, _Tap] = {}
     found: dict[Update, Gradients] = {}
-    fused = {update.layer: network.layers[update.layer].weight for update in read if update.expert is not None}
+    fused = {update.layer: network.layers[update.layer] for update in read if update.expert is not None}
 
     def work(group: list[Span], past: Any, batch: list[int]) -> list[Gradients]:
         taps.clear()
         found.clear()
         hidden, slope = forward_with_slope(network, [group[place] for place in batch], past)
-        if wanted := [*(tap.output for tap in taps.values()), *fused.values()]:
+        if wanted := [*(tap.output for tap in taps.values()), *(each.weight for each in fused.values())]:
             hidden.backward(slope, inputs=wanted)
         found.update({update: _from_tap(update, tap, len(batch)) for update, tap in taps.items()})
         taps.clear()
@@ -111,7 +112,8 @@ def _weakened_experts(
     experts: FusedExperts, updates: list[Update], strength: float, found: dict[Update, Gradients]
 ) -> Iterator[None]:
     """Puts the gradients of a single record into `found` as soon as they exist, and keeps no more of them."""
-    weight = experts.weight
+    original = experts.weight
+    weight = copy.deepcopy(original)  # an ordinary weight, even if the original is held
 
     def project(_: Tensor) -> None:
         assert weight.grad is not None
@@ -123,18 +125,16 @@ def _weakened_experts(
                 by_output, by_input = (side.cpu()[None, :, at] for side, at in zip(sides, update.read, strict=True))
                 found[update] = by_output, by_input
 
-    true_numbers, old_gradient = weight.data.cpu(), weight.grad  # set aside, as adding back would not restore them
+    for update in updates:
+        excess = (1 - strength) * update.change @ update.basis.T
+        experts.oriented(weight.data)[update.expert] -= excess.to(weight)
+    weight.grad = None
+    weight.requires_grad_().register_post_accumulate_grad_hook(project)
     try:
-        weight.data, weight.grad = weight.data.clone(), None
-        for update in updates:
-            excess = (1 - strength) * update.change @ update.basis.T
-            experts.oriented(weight.data)[update.expert] -= excess.to(weight)
-        with weight.requires_grad_().register_post_accumulate_grad_hook(project):
-            weight.requires_grad_(any(update.is_read for update in updates))
-            yield
+        setattr(experts.owner, experts.name, weight.requires_grad_(any(update.is_read for update in updates)))
+        yield
     finally:
-        weight.data, weight.grad = true_numbers.to(weight.device), old_gradient
-        weight.requires_grad_(False)
+        setattr(experts.owner, experts.name, original)
 
 
 def _from_tap(update: Update, tap: _Tap, records: int) -> Gradients:

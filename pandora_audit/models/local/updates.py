@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from pandora_audit.models.local.held import HeldWeight
 from pandora_audit.models.local.layers import FusedExperts, innermost, widths, without_wrapper
 from pandora_audit.models.local.network import Network
 from pandora_audit.models.local.precision import can_widen, widened
@@ -69,7 +70,8 @@ def _sample_other_weights(network: Network) -> Sketches:
     found: Sketches = {}
     for name, weight in without_wrapper(network.module).named_parameters():
         if id(weight) not in linear and "original_module" not in name and not weight.is_meta:
-            sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLED_VALUES | 1].float().cpu()
+            numbers = weight.numbers if isinstance(weight, HeldWeight) else weight.detach()
+            sample = numbers.reshape(-1)[:: weight.numel() // _SAMPLED_VALUES | 1].float().cpu()
             found[re.sub(r"\.(modules_to_save\.[^.]+|base_layer)", "", name), None] = sample, weight.numel()
     return found
 
@@ -105,7 +107,8 @@ def _weights(network: Network) -> Iterator[tuple[Name, Tensor]]:
 def _weight_in_effect(layer: Any, network: Network) -> Tensor:
     """Returns a layer's (out, in) weight. For a wrapped or quantised layer, that is its output on the identity."""
     if type(layer) in (torch.nn.Linear, Conv1D) and not layer.weight.is_meta:
-        return (layer.weight.T if type(layer) is Conv1D else layer.weight).float()  # type: ignore[no-any-return]
+        weight = layer.weight.widened() if isinstance(layer.weight, HeldWeight) else layer.weight
+        return (weight.T if type(layer) is Conv1D else weight).float()  # type: ignore[no-any-return]
     inner, width = innermost(layer), widths(layer)[0]
     switched_on = {"alora_offsets": [width + 1]} if network.is_activated_lora and layer is not inner else {}
     device = network.device if inner.weight.is_meta else inner.weight.device
