@@ -15,18 +15,17 @@ USUAL = [
     scoring.scoring, features.extraction, features.gradients, features.features, interfaces.interfaces,
     interfaces.default_audit, scale.reading, scale.surveying, scale.tracing, scale.reporting, scale.idling,
 ]  # fmt: skip
-PARTS = {part.__name__: part for part in [*USUAL, scoring.large]}
+PARTS = {part.__name__: part for part in USUAL}
 
 parser = argparse.ArgumentParser(description=__doc__)
 for name in ("corpora", "light", "memorised"):
     parser.add_argument(name, type=lambda path: Path(path).absolute())
-parser.add_argument("--parts", nargs="+", choices=PARTS, default=[part.__name__ for part in USUAL])
+parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
 parser.add_argument("--only", nargs="+", help="words that pick among the scoring inputs")
 parser.add_argument("--tokens", type=int, nargs="+", default=[1600, 16_000], help="sizes of the scoring inputs")
 parser.add_argument("--records", type=int, nargs="+", default=[10, 100], help="sizes for features and interfaces")
-parser.add_argument("--device", default="cpu", help="for the parts scoring and large")
+parser.add_argument("--device", default="cpu", help="for the part scoring")
 parser.add_argument("--dtype", default="float32", help="ours, for the part scoring; the plain loop stays in fp32")
-parser.add_argument("--sizes", nargs="+", choices=scoring.LLAMAS, default=["1B", "7B"], help="for the part large")
 args = parser.parse_args()
 quieten()
 for name in args.parts:

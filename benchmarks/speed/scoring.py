@@ -6,23 +6,16 @@ from functools import partial
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
 from benchmarks import plain
 from benchmarks.corpus import cut_texts, pieces
 from benchmarks.measuring import header, measure, row
 from pandora_audit import Audit, Records
-from pandora_audit.models.local.network import Network
-from pandora_audit.models.local.scoring import score
 from pandora_audit.run.forecast import product_rate
 
 SMALL, CHAT = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EIGHT = ["loss", "zlib", "min_k", "min_k_plus_plus", "flora", "ez_mia", "wbc", "hard_token"]
-LLAMAS = {  # width, inner width, layers, vocabulary
-    "30M": (256, 1024, 2, 50_000),
-    "1B": (2048, 8192, 16, 128_256),
-    "7B": (4096, 11_008, 32, 32_000),
-}
 
 
 def inputs(corpora, folder):
@@ -108,26 +101,3 @@ def scoring(args, folder):
             gap = np.abs(scores - slow.result[:-1]).max()
             memory = slow.gigabytes, fast.gigabytes
             row(name, f"{ends[count - 1]:,}", *timings, round(rate / 1e9), f"{share:.0%}", *memory, f"{gap:.0e}")
-
-
-def large(args, folder):
-    """One pass of a randomly initialised Llama over records of 64 to 512 tokens. Meant for `--device cuda`."""
-    header("Model", "Precision", "Plain s", "Ours s", "Ratio", "Plain GB", "Ours GB", "Largest gap in nats")
-    rng = np.random.default_rng(0)
-    for size in args.sizes:
-        width, inner, layers, words = LLAMAS[size]
-        config = LlamaConfig(
-            vocab_size=words, hidden_size=width, intermediate_size=inner, num_hidden_layers=layers,
-            num_attention_heads=width // 128, tie_word_embeddings=size == "1B",
-        )  # fmt: skip
-        with torch.device(args.device):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-        sequences = [rng.integers(words, size=rng.integers(64, 513)) for _ in range(max(args.records))]
-        for dtype in ("float32", "bfloat16"):
-            with Network(model.to(getattr(torch, dtype)), size).running() as network:
-                list(score(network, sequences[:2]))  # warms the device up
-                fast = measure(partial(dict, score(network, sequences)), device=network.device)
-            slow = measure(partial(plain.token_log_probs, model, sequences), device=network.device)
-            gap = max(np.abs(fast.result[place].logp - logp).max() for place, (logp, _) in enumerate(slow.result))
-            ratio = f"{slow.seconds / fast.seconds:.1f}x"
-            row(size, dtype, slow.seconds, fast.seconds, ratio, slow.gigabytes, fast.gigabytes, f"{gap:.0e}")

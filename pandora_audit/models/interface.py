@@ -101,6 +101,8 @@ class Memory:
     least: int
     """What it needs with one model at a time and the smallest batches, but with no weight offloaded."""
     free: int
+    offloaded: int
+    """How much of the weights will stay in the host's memory."""
 
 
 @runtime_checkable

@@ -9,13 +9,13 @@ from pandora_audit.audit.audit import Audit
 from pandora_audit.audit.health import data_checks
 from pandora_audit.audit.people import people_check
 from pandora_audit.gates.base import Gate
+from pandora_audit.models.interface import Job, Memory
 from pandora_audit.models.kernels import matrix_product
 
 _EFFICIENCY = 0.65  # the share of the bare product rate that a whole pass reaches
 _MIMIC_PASSES = 3.3  # as many forward passes
 _TRACE_PASSES = 2.5
 _STARTUP_SECONDS = 10
-_WORKING_BYTES = 1.5e9
 
 
 def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
@@ -39,11 +39,33 @@ def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
     operations = 2 * size.parameters * (members.tokens + holdout.tokens) * passes
     device, dtype = torch.device(size.device), getattr(torch, inputs.models.target.describe().dtype)
     rate = product_rate(device, dtype, fast=inputs.options.model.fast_kernels)
-    seconds, weights = _STARTUP_SECONDS + operations / (_EFFICIENCY * rate), 0
-    yield (
-        f"Roughly {f'{seconds / 60:.0f} min' if seconds > 90 else f'{seconds:.0f} s'} on {device} the first time, and "
-        f"{(weights + _WORKING_BYTES) / 1e9:.1f} to {(models * weights + _WORKING_BYTES) / 1e9:.1f} GB of memory."
+    seconds = _STARTUP_SECONDS + operations / (_EFFICIENCY * rate)
+    yield f"Roughly {f'{seconds / 60:.0f} min' if seconds > 90 else f'{seconds:.0f} s'} on {device} the first time."
+    if memory := forecast_memory(audit, attacked=attacked):
+        yield _fit(memory)
+
+
+def forecast_memory(audit: Audit, *, attacked: bool) -> Memory | None:
+    prepared, inputs = audit.prepared, audit.inputs
+    lengths = [len(each.tokens.sequence) for each in prepared.encoded(prepared.encoders[0])]
+    longest = min(max(lengths), inputs.models.context_length or max(lengths))
+    traces = attacked and inputs.options.access == "weights"
+    return inputs.models.target.forecast_memory(Job(len(lengths), longest, attacked, traces))
+
+
+def _fit(memory: Memory) -> str:
+    peak, least, free, offloaded = (
+        f"{each / 1e9:.1f} GB" for each in (memory.peak, memory.least, memory.free, memory.offloaded)
     )
+    if memory.offloaded:
+        outlook = f"so it does not fit: {offloaded} of weights will be offloaded to the CPU's memory, which is slower"
+    elif memory.peak <= memory.free:
+        outlook = "so it fits"
+    elif memory.least <= memory.free:
+        outlook = "so it fits with smaller batches, or with one model at a time"
+    else:
+        outlook = f"so it does not fit: it needs at least {least}"
+    return f"About {peak} of memory at the peak. On {memory.devices}, {free} are free, {outlook}."
 
 
 def product_rate(device: torch.device, dtype: torch.dtype = torch.float32, *, fast: bool = True) -> float:

@@ -86,7 +86,7 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> dict[str, tuple[str, list[int]]]:
         """The type and the shape of each saved tensor."""
-        found = {}
+        found: dict[str, tuple[str, list[int]]] = {}
         for path in self.weights:
             try:
                 with safe_open(path, "numpy") as file:

@@ -82,7 +82,7 @@ def _head_slope(
         expected.mul_(rescale).add_(network.product(weights.to(weight.dtype), weight[words].T))
     rows, bias = weight[choices].float(), network.head.layer.bias  # (tokens, 2, width)
     chosen = finish.of((rows @ hidden.to(rows)[..., None])[..., 0] + (0 if bias is None else bias[choices]))
-    gaps = (expected / mass)[:, None] - rows * finish.slope(chosen[..., None])
+    gaps: Tensor = (expected / mass)[:, None] - rows * finish.slope(chosen[..., None])
     return (pull(chosen - top - mass.log(), choices)[..., None] * gaps).sum(1) if pull else gaps[:, 0]
 
 

@@ -50,8 +50,8 @@ def load(spec: ModelSpec) -> Any:
     source = spec.source
     if isinstance(source, Live):
         return copy.deepcopy(source.module)
-    if spec.beneath:
-        return onto(lambda: load(spec.beneath), spec)
+    if beneath := spec.beneath:
+        return onto(lambda: load(beneath), spec)
     where = placement.device_map(spec)
     module = _from_pretrained(spec, source, where)
     return module.to(placement.devices_for(spec)[0]) if where["device_map"] == {"": "cpu"} else module

@@ -98,7 +98,7 @@ class Model(Scoring):
         if self._loaded is None or self._loaded.is_let_go:
             if self.spec.beneath and self.beneath is None:
                 self.beneath = Model(self.spec.beneath)
-            self._loaded = Loaded.of(self.spec, self.beneath and self.beneath._in_memory)
+            self._loaded = Loaded.of(self.spec, self.beneath._in_memory if self.beneath else None)
             self.check_unchanged()
         return self._loaded
 
@@ -161,7 +161,7 @@ class Model(Scoring):
     def _size(self) -> Size:
         return memory.size_of(self.spec)
 
-    def forecast_memory(self, job: Job) -> Memory:
+    def forecast_memory(self, job: Job) -> Memory | None:
         return memory.forecast(self.spec, job)
 
     def score(self, sequences: Sequence[Ints]) -> Scored:

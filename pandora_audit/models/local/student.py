@@ -23,8 +23,8 @@ from pandora_audit.models.local.network import Network
 from pandora_audit.models.local.scoring import true_log_probs
 from pandora_audit.stats.estimate import Floats, Ints
 
-_RANK = 16
-_STEP_TOKENS = 256
+RANK = 16
+STEP_TOKENS = 256
 _FEWEST_STEPS = 100  # where there are so many records
 _HUBER_REACH = 2.0  # as a multiple of the mean error
 _FIRST_CHOICE_WEIGHT = 0.5
@@ -110,7 +110,7 @@ def _steps(
 ) -> list[_Step]:
     """Returns one epoch in random order. A step holds lessons of one opening and of about one length."""
     steps: list[_Step] = []
-    size = min(_STEP_TOKENS, sum(int(lesson.span[1][-1]) for lesson in lessons) // _FEWEST_STEPS)
+    size = min(STEP_TOKENS, sum(int(lesson.span[1][-1]) for lesson in lessons) // _FEWEST_STEPS)
     for opening in dict.fromkeys(openings):
         own = [lesson for lesson, its in zip(lessons, openings, strict=True) if its is opening]
         own = [own[index] for index in rng.permutation(len(own))]
@@ -141,9 +141,9 @@ def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[st
     adapters, least = {}, _LEAST_EFFECT * float(np.median(list(sizes.values())))
     for name, size in sizes.items():
         (inputs, outputs), device = widths(network.layers[name]), squares[name][0].device
-        a = torch.randn(_RANK, inputs, generator=generator).to(device).requires_grad_()
-        b = torch.zeros(outputs, _RANK, device=device, requires_grad=True)
-        adapters[name] = _Adapter(a, b, fit.shift / (max(size, least) * _RANK * len(sizes)) ** 0.5)
+        a = torch.randn(RANK, inputs, generator=generator).to(device).requires_grad_()
+        b = torch.zeros(outputs, RANK, device=device, requires_grad=True)
+        adapters[name] = _Adapter(a, b, fit.shift / (max(size, least) * RANK * len(sizes)) ** 0.5)
     return adapters
 
 
@@ -228,7 +228,7 @@ def _in_pieces(network: Network, step: _Step, pull_for: Callable[[Tensor], Pull]
         hidden, slope = forward_with_slope(network, spans, step.opening.past, pull_for(wanted))
         hidden.backward(slope)
 
-    list(in_batches([int(places[-1]) for _, places in step.spans], 4 * _STEP_TOKENS, work))
+    list(in_batches([int(places[-1]) for _, places in step.spans], 4 * STEP_TOKENS, work))
 
 
 def _scored(network: Network, sequences: Sequence[Ints], openings: Sequence[_Opening]) -> Iterator[tuple[int, Floats]]:

@@ -108,7 +108,7 @@ def _weight_in_effect(layer: Any, network: Network) -> Tensor:
     """Returns a layer's (out, in) weight. For a wrapped or quantised layer, that is its output on the identity."""
     if type(layer) in (torch.nn.Linear, Conv1D) and not layer.weight.is_meta:
         weight = layer.weight.widened() if isinstance(layer.weight, HeldWeight) else layer.weight
-        return (weight.T if type(layer) is Conv1D else weight).float()  # type: ignore[no-any-return]
+        return (weight.T if type(layer) is Conv1D else weight).float()
     inner, width = innermost(layer), widths(layer)[0]
     switched_on = {"alora_offsets": [width + 1]} if network.is_activated_lora and layer is not inner else {}
     device = network.device if inner.weight.is_meta else inner.weight.device
