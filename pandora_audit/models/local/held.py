@@ -4,6 +4,8 @@ To the model's own code a `HeldWeight` is an ordinary weight on the model's devi
 of it. Each operation widens only what it reads, and autograd keeps the stored numbers, never the widened copy.
 """
 
+import threading
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ aten: Any = torch.ops.aten
 
 _VIEWS = (aten.alias, aten.detach, aten.permute, aten.select, aten.slice, aten.t, aten.transpose)
 _LOOKUPS = (aten.embedding, aten.index)
-_CPU_PIECE_NUMBERS = 1 << 22  # widened at a time, which the allocator can serve without new pages
+_CPU_PIECE_NUMBERS = 1 << 22
 
 
 class HeldWeight(Tensor):
@@ -73,18 +75,32 @@ def _times(x: Tensor, numbers: Tensor) -> Tensor:
     numbers = numbers.to(x.device)
     if x.dtype == numbers.dtype:
         return product(x, numbers.T)
-    if x.is_cpu and numbers.T.is_contiguous():
-        pieces = numbers.T.split(max(1, _CPU_PIECE_NUMBERS // len(numbers)))
-        return torch.cat([product(x, piece.to(x.dtype)) for piece in pieces], 1)
     if x.is_cpu:
-        rows = max(1, _CPU_PIECE_NUMBERS // numbers.shape[1])
-        total = x.new_zeros(len(x), numbers.shape[1])
-        for part, piece in zip(x.split(rows, 1), numbers.split(rows), strict=True):
-            total += product(part, piece.to(x.dtype).T)
-        return total
+        return _in_pieces(x, numbers)
     if x.is_cuda and (x.dtype, numbers.dtype) == (torch.float32, torch.bfloat16) and _has_bf16_cores(x.device):
         return _on_tensor_cores(x, numbers)
     return x @ numbers.to(x.dtype)
+
+
+def _in_pieces(x: Tensor, numbers: Tensor) -> Tensor:
+    """Widens a few of the stored rows at a time, always into one place, so that the heap does not fragment."""
+    by_output = numbers.T.is_contiguous()
+    stored, total = numbers.T if by_output else numbers, x.new_zeros(len(x), numbers.shape[1])
+    rows = max(1, _CPU_PIECE_NUMBERS // stored.shape[1])
+    room = _scratch(threading.get_ident(), max(_CPU_PIECE_NUMBERS, stored.shape[1]), x.dtype)
+    for start in range(0, len(stored), rows):
+        own = slice(start, start + rows)
+        piece = room[: stored[own].numel()].view(stored[own].shape).copy_(stored[own])
+        if by_output:
+            total[:, own] = product(x, piece)
+        else:
+            total += product(x[:, own], piece.T)
+    return total
+
+
+@lru_cache(maxsize=1)
+def _scratch(thread: int, size: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(size, dtype=dtype)
 
 
 def _has_bf16_cores(device: torch.device) -> bool:
