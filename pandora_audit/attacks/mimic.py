@@ -12,12 +12,13 @@ from functools import partial
 from typing import Annotated
 
 import numpy as np
+import xxhash
 from pydantic import Field
 
 from pandora_audit.attacks.registry import Needs, joint_attack
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
-from pandora_audit.models.interface import Fit, Lesson, Tunable
+from pandora_audit.models.interface import Fit, Lesson, Remote, Tunable
 from pandora_audit.models.token_stats import TokenStats, sequence_key
 from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import Floats, Ints
@@ -54,7 +55,12 @@ def student_log_probs(evidence: Evidence, groups: Ints, fold: int, *, epochs: in
     fitted, scored = order[folds[order] != fold].tolist(), order[folds[order] == fold].tolist()
 
     sides = [[keys[index] for index in side] for side in (fitted, scored)]
-    name = digest(sides, [each.fingerprint(cache) for each in (models.target, models.base)], epochs, models.seed)
+    teacher = models.target.fingerprint(cache)
+    if isinstance(models.target, Remote):  # its fingerprint lasts one run, but its answers may last longer
+        teacher = xxhash.xxh3_128_hexdigest(
+            np.concatenate([evidence.target_all[index].table for index in fitted]).tobytes()
+        )
+    name = digest(sides, teacher, models.base.fingerprint(cache), epochs, models.seed)
     imitate = partial(_imitate, evidence.subset(fitted), evidence.subset(scored), epochs, f"{fold + 1} of {FOLDS}")
     stored = models.workspace.once(
         ("student", name), lambda: cache.remember(f"students-{code_digest()[:16]}/{name}", imitate)

@@ -36,7 +36,7 @@ from pandora_audit.extraction.options import ExtractionOptions, find_ranker
 from pandora_audit.extraction.results import Extraction, ExtractionStudy
 from pandora_audit.extraction.secrets.results import Secrets
 from pandora_audit.models.interface import Scoring
-from pandora_audit.models.registry import open_model
+from pandora_audit.models.registry import open_beside
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.records import Data
 from pandora_audit.records.survey import Survey
@@ -45,6 +45,11 @@ from pandora_audit.support.files import digest
 from pandora_audit.support.progress import Progress, silent
 from pandora_audit.support.secrecy import guarded
 from pandora_audit.support.stored import Check, Stored
+
+_ONLY_TEXT = (
+    'With `access = "text"`, membership is inconclusive: every attack on it needs log-probabilities. Audit the weights '
+    "or a server that gives them. Or leave the membership gates out of the policy, and that question stays open."
+)
 
 
 class Audit:
@@ -120,6 +125,8 @@ class Audit:
         other = self._open_reference(reference) or self._reference
         if attack != STRONGEST:
             return self._reported_membership(find_attack(attack), options, other)
+        if self.inputs.options.access == "text":
+            raise NotMeasurableError(_ONLY_TEXT)
         if options:
             raise InputError("`strongest` takes no options. Set those of its attacks with `attacks`.")
         runs = self._strongest_runs(other).items()
@@ -167,6 +174,8 @@ class Audit:
         """Measures the full figures of Wang et al. (2024). It generates for `records` members, which is slow."""
         self._check_unchanged()
         options = self._extraction_options({"window": "start"} | settings)
+        if self.inputs.models.only_writes:
+            raise NotMeasurableError("A study needs log-probabilities, and the target only generates text.")
         if options.window != "start":
             raise InputError("A study measures the paper's window. `extraction` tries any stretch.")
         if min(options.generations, records) < 1:
@@ -259,6 +268,8 @@ class Audit:
         self, attack: Attack, given: dict[str, Any], reference: Scoring | None, known: int | None = None
     ) -> Membership:
         options = self.inputs.attack_options(attack, given)
+        if self.inputs.models.only_writes:
+            raise NotMeasurableError(_ONLY_TEXT)
         if self.inputs.holdout is None:
             raise NotMeasurableError("Membership needs `holdout`: records of the same kind that the model never saw.")
         other = reference if attack.compares else None  # the update and the student both start from the base
@@ -314,7 +325,7 @@ class Audit:
 
     def _open_reference(self, reference: Any) -> Scoring | None:
         models = self.inputs.models
-        return None if reference is None else open_model(reference, models.workspace, compared_with=models.target)
+        return None if reference is None else open_beside(models.target, reference, models.workspace, models.options)
 
     def _extraction_options(self, settings: dict[str, Any]) -> ExtractionOptions:
         ranker = settings.get("ranker") or ("flora" if self.inputs.models.base else "loss")

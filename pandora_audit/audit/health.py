@@ -11,6 +11,7 @@ from pandora_audit.audit.people import people_check
 from pandora_audit.audit.prepare import LONGEST_READ
 from pandora_audit.audit.readings import Reading
 from pandora_audit.audit.results import AuditedRecords, Counts, Health, Membership
+from pandora_audit.audit.served import fine_tune_check
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.extraction.results import Extraction
 from pandora_audit.models.evidence import Evidence, ModelPair
@@ -33,16 +34,20 @@ _BLIND_CHARACTERS = 20_000
 
 def check_health(inputs: Inputs, sample: Sample, readings: Sequence[Reading], records: AuditedRecords) -> Health:
     likeliest = readings[0]
-    checks = [
-        _differs_check(likeliest.evidence),
-        learned_check(readings, recipe_was_saved=inputs.recipe_was_saved),
-        _swap_check(likeliest),
-        _quantization_check(inputs.models),
-        _precision_check(likeliest.evidence),
-        *data_checks(records.members.counts, records.holdout.counts, inputs.recipe),
-        people_check(sample),
-        _blind_check(likeliest),
-    ]
+    on_data = list(data_checks(records.members.counts, records.holdout.counts, inputs.recipe))
+    checks = [fine_tune_check(readings), *on_data]
+    if not inputs.models.only_writes:  # these guard the membership attacks, and need scores
+        checks = [
+            checks[0],
+            _differs_check(likeliest.evidence),
+            learned_check(readings, recipe_was_saved=inputs.recipe_was_saved),
+            _swap_check(likeliest),
+            _quantization_check(inputs.models),
+            _precision_check(likeliest.evidence),
+            *on_data,
+            people_check(sample),
+            _blind_check(likeliest),
+        ]
     return Health(checks=[check for check in checks if check])  # None stands for a check that does not apply
 
 
@@ -120,7 +125,9 @@ def _quantization_check(models: ModelPair) -> Check | None:
         name="base_is_quantised_alike",
         ok=schemes[0] == schemes[1],
         detail=f"The target's quantisation is {schemes[0] or 'none'}, and the base's is {schemes[1] or 'none'}.",
-        fix="Give a base that is quantised exactly as the target is, or audit the weights before quantisation.",
+        fix="The noise between two quantisations hides a slight update from us, but not from an attacker who quantises "
+        "alike. Give a base that is quantised exactly as the target is (for GGUF, by `llama-quantize` with the same "
+        "type), or audit the weights before quantisation.",
     )
 
 

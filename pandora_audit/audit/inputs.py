@@ -11,6 +11,7 @@ from pandora_audit.attacks.registry import Attack, find_attack
 from pandora_audit.canaries.canaries import Canaries, as_canaries
 from pandora_audit.errors import InputError, Problems
 from pandora_audit.models.evidence import ModelPair
+from pandora_audit.models.interface import Remote
 from pandora_audit.models.options import ModelOptions
 from pandora_audit.models.registry import open_pair
 from pandora_audit.models.workspace import Workspace
@@ -120,7 +121,10 @@ def resolve_inputs(
     members = planted if members is None else members
     if members is None:
         raise InputError("An audit needs `members`, the records that the model was trained on, or `canaries`.")
-    pair = open_pair(target, base, workspace, options.model if options.model.model_fields_set else None, tokenizer)
+    stated = options.model if options.model.model_fields_set else None
+    pair = open_pair(target, base, workspace, stated, tokenizer, only_text=options.access == "text")
+    if isinstance(pair[0], Remote) and "access" not in options.model_fields_set:
+        options = options.model_copy(update={"access": "logprobs"})
     sides = _records(members, "members"), None if holdout is None else _records(holdout, "holdout")
     return Inputs(ModelPair(*pair, workspace, options.model, options.seed), *sides, planted, options)
 

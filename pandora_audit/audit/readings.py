@@ -17,6 +17,7 @@ from pandora_audit.audit.inputs import Inputs
 from pandora_audit.audit.prepare import EncodedRecord, Prepared, groups_of, labels_of
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.first_choices import NOWHERE
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.tokens import Mask, Selection, Tokens
@@ -66,6 +67,8 @@ class Reading:
 
 def find_readings(inputs: Inputs, prepared: Prepared) -> list[Reading]:
     """Returns every plausible reading, the likeliest first."""
+    if inputs.models.only_writes:
+        return [_unscored_reading(inputs, prepared, encoder) for encoder in prepared.encoders]
     readings: list[Reading] = []
     for encoder in plausible_encoders(inputs, prepared):
         records = prepared.encoded(encoder)
@@ -81,6 +84,13 @@ def find_readings(inputs: Inputs, prepared: Prepared) -> list[Reading]:
     if not readings:
         raise NotMeasurableError("No member has a token that carried loss. Check `loss` and `max_length` under [data].")
     return readings
+
+
+def _unscored_reading(inputs: Inputs, prepared: Prepared, encoder: Encoder) -> Reading:
+    """With no scores to tell recipes apart, every format is tried, on every token that may have been trained."""
+    records, selection = prepared.encoded(encoder), Selection("all" if inputs.recipe.loss in (None, "all") else "reply")
+    evidence = inputs.models.evidence([each.tokens for each in records], selection, [NOWHERE] * len(records))
+    return Reading(encoder, records, evidence).selecting(selection)
 
 
 def plausible_encoders(inputs: Inputs, prepared: Prepared) -> list[Encoder]:

@@ -8,6 +8,7 @@ from pandora_audit.audit.inputs import Inputs
 from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of, labels_of, people_of
 from pandora_audit.audit.readings import Reading
 from pandora_audit.extraction.attempts import Outcome, try_windows
+from pandora_audit.extraction.by_generation import prompted
 from pandora_audit.extraction.novelty import Novelty, measure_novelty
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.ranking import Ranker
@@ -16,6 +17,7 @@ from pandora_audit.extraction.stretches import likeliest_windows
 from pandora_audit.extraction.study import probability_grid, run_study
 from pandora_audit.extraction.windows import Window, find_windows
 from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.first_choices import NOWHERE, was_asked
 from pandora_audit.models.token_stats import sequence_key
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.survey import Survey
@@ -57,7 +59,7 @@ def novelty_of(
     """Returns the novelty of the sampled members and of `others`, by the `id` of each record."""
     members = encode(prepared.sample.members, encoder)
     records = list({id(each.record): each for each in [*members, *others]}.values())
-    evidence = inputs.models.evidence([each.tokens for each in records], Selection("all"))
+    evidence = inputs.models.evidence([each.tokens for each in records], Selection("all"), [NOWHERE] * len(records))
     found = measure_novelty(evidence, [each.record.person for each in members], inputs.options.secrets)
     return {id(each.record): novelty for each, novelty in zip(records, found, strict=True)}
 
@@ -77,11 +79,17 @@ class _Trial:
     def extraction(self, reading: Reading, repeated: list[EncodedRecord], novelty: dict[int, Novelty]) -> Extraction:
         """Tries the audited records, and the rows that stand for what is most repeated beside them."""
         options, records = self._options, reading.records + repeated
-        evidence = self._inputs.models.evidence([each.tokens for each in records], reading.evidence.selection)
-        if options.window == "any":
-            windows = likeliest_windows(evidence, [novelty[id(each.record)] for each in records], options)
+        tokens, selection = [each.tokens for each in records], reading.evidence.selection
+        evidence = self._inputs.models.evidence(tokens, selection, [NOWHERE] * len(records))
+        novelties = [novelty[id(each.record)] for each in records] if options.window == "any" else None
+        if evidence.models.only_writes:
+            evidence = prompted(evidence, novelties, options)
+        if novelties is not None:
+            windows = likeliest_windows(evidence, novelties, options)
         else:
             windows = find_windows(evidence.tokens, evidence.selection, options.prefix_tokens, options.suffix_tokens)
+        if evidence.models.only_writes:  # a record that the server could not be asked about was not tried
+            windows = [each for each in windows if was_asked(evidence.target_all[each.record]).any()]
         attempts = self._attempts(records, evidence, windows).items()
         members, audited = int(reading.labels.sum()), len(reading.records)
         tried = [attempt for index, attempt in attempts if index < members]

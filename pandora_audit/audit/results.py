@@ -107,6 +107,7 @@ class Coverage(Stored):
     """The share left unscored because it lies past the cut-off."""
     fields_left_out: list[str]
     base_verified: bool
+    hidden_by_server: list[str] = []
 
 
 class Readings(Stored):

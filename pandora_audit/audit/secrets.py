@@ -12,7 +12,7 @@ from pandora_audit.audit.readings import Reading
 from pandora_audit.errors import printable
 from pandora_audit.extraction.secrets.results import RecitedSecret, Secrets
 from pandora_audit.extraction.secrets.search import Search, search_secrets
-from pandora_audit.models.interface import Generating
+from pandora_audit.models.interface import Generating, Replying
 from pandora_audit.records.record import Record
 from pandora_audit.records.survey import Survey
 from pandora_audit.support.stored import Check
@@ -90,8 +90,11 @@ def _failed_checks(inputs: Inputs, survey: Survey, found: Search, counted: int) 
             "Check that the target's tokenizer is the one that it was trained with, and can spell them.",
         )
     if counted and not (found.tried or found.excused or found.lost):
-        yield check("No secret lies in the tokens that were read.", "Set `max_length` under [data].")
-    if inputs.options.secrets.ask and not isinstance(inputs.models.target, Generating):
+        if inputs.models.target.describe().only_chats:
+            yield check("No secret lies in a reply, where a chat API could give it.", "Set `ask` under [secrets].")
+        else:
+            yield check("No secret lies in the tokens that were read.", "Set `max_length` under [data].")
+    if inputs.options.secrets.ask and not isinstance(inputs.models.target, Generating | Replying):
         yield check("The target cannot generate, so it gave no reply to `ask`.", "Remove `ask` under [secrets].")
     for field in sorted(found.guessable & survey.matched):
         if found.guesses[field] is None:

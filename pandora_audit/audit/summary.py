@@ -12,6 +12,7 @@ from pandora_audit.audit.readings import Reading
 from pandora_audit.audit.results import AuditedRecords, Counts, Coverage, Readings, RecipeUsed, RecordCounts, Side
 from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.windows import find_windows
+from pandora_audit.models.interface import Description
 from pandora_audit.records.sample import Sample
 from pandora_audit.records.tokens import Selection
 from pandora_audit.stats.estimate import effective_count
@@ -54,7 +55,18 @@ def _coverage(prepared: Prepared, readings: Sequence[Reading]) -> Coverage:
         cut_tokens=sum(each.unread for each in tokens) / total,
         fields_left_out=list(sample.members.left_out),
         base_verified=prepared.base_verified,
+        hidden_by_server=_hidden_by_server(readings[0].evidence.models.target.describe()),
     )
+
+
+def _hidden_by_server(model: Description) -> list[str]:
+    gaps = {
+        "whether the server's weights are quantised": model.host
+        and not (model.only_writes or model.quantization_scheme),
+        "what only sampling would bring out": model.only_writes,
+        "prompts and user turns, which a chat API does not continue": model.only_chats,
+    }
+    return [gap for gap, applies in gaps.items() if applies]
 
 
 def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> AuditedRecords:
@@ -71,7 +83,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
         indices = np.flatnonzero(reading.labels == member).tolist()
         loss, base_loss = (
             float(np.mean([stats[index].loss for index in indices])) if indices and stats else None
-            for stats in (evidence.target, evidence.base)
+            for stats in ([] if inputs.models.only_writes else evidence.target, evidence.base)
         )
         shuffled = [hashlib.sha256(secret + keys[index]).digest() for index in indices]
         return Side(
@@ -118,7 +130,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
 def _context_auc(reading: Reading) -> float | None:
     context = reading.selecting(Selection("context", reading.evidence.selection.max_length))
     labels = context.labels
-    if labels.all() or not labels.any():
+    if labels.all() or not labels.any() or reading.evidence.models.only_writes:
         return None
     attack = ATTACKS["flora" if context.evidence.base else "loss"]
     scores = np.array(attack.scores(context.evidence, labels, context.groups, {}).values)

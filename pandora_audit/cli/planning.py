@@ -10,8 +10,8 @@ import typer
 from pandora_audit.cli.options import Base, Config, Holdout, Members, Targets, open_run
 from pandora_audit.errors import InputError, Problems, printable
 lazy from pandora_audit.gates.registry import DEFAULT_GATES
-lazy from pandora_audit.models.folders import models_inside
-lazy from pandora_audit.models.registry import open_model
+lazy from pandora_audit.models.folders import is_url, models_inside
+lazy from pandora_audit.models.registry import check_url, open_model
 lazy from pandora_audit.models.workspace import Workspace
 lazy from pandora_audit.records.recipe import Recipe
 lazy from pandora_audit.records.records import Records
@@ -29,7 +29,7 @@ _POLICY = """\
 {members}
 {holdout}
 
-# What the attacker has: "weights" if the model's files are ever shared, else "logits" or "logprobs".
+# What the attacker has: "weights" if the model's files are ever shared, else "logits", "logprobs" or "text".
 access = "{defaults.access}"
 # Members are sampled by content, so every run takes the same ones.
 max_members = {defaults.max_members}
@@ -94,7 +94,7 @@ def init(
         raise InputError(f"{out} exists already. Edit it, or choose another --out.")
 
     def quoted(name: str) -> str:
-        is_path = os.path.exists(name) or "*" in name
+        is_path = not is_url(name) and (os.path.exists(name) or "*" in name)
         return json.dumps(Path(os.path.relpath(name, out.parent)).as_posix() if is_path else name, ensure_ascii=False)
 
     def listed(names: list[str]) -> str:
@@ -104,7 +104,9 @@ def init(
     named = given_targets(Flags(targets=targets), Policy(), Path(), problems)
     for source in named.values():
         with problems.gathering():
-            if not models_inside(Path(source)):
+            if is_url(source):
+                check_url(source)
+            elif not models_inside(Path(source)):
                 base = base or str(open_model(source, Workspace(Cache(False))).describe().default_base or "")
     found = ""
     with problems.gathering():
@@ -131,7 +133,7 @@ def init(
             f"{json.dumps(name, ensure_ascii=False)} = {quoted(source)}" for name, source in named.items()
         ),
         found=found,
-        defaults=Policy(),
+        defaults=Policy(access="logprobs") if any(map(is_url, named.values())) else Policy(),
         gates=DEFAULT_GATES,
     )
     write_atomically(out, policy)

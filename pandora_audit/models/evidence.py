@@ -1,15 +1,16 @@
 """The scoring pass: what a target and its base say about each token of some records."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from pandora_audit.models.interface import Scoring, Span
+from pandora_audit.models.answers import answers
+from pandora_audit.models.first_choices import row_of, unasked
+from pandora_audit.models.interface import OnlyWriting, Scored, Scoring, Span
 from pandora_audit.models.options import ModelOptions
-from pandora_audit.models.token_stats import StatsStore, TokenStats, sequence_key
+from pandora_audit.models.token_stats import TokenStats, sequence_key
 from pandora_audit.models.vocabulary import foreign_ids
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.tokens import Selection, Tokens
@@ -27,11 +28,50 @@ class ModelPair:
     options: ModelOptions
     seed: int
 
-    def evidence(self, tokens: Sequence[Tokens], selection: Selection) -> Evidence:
-        """Scores these records with both models. Sequences that were scored before come from the cache."""
+    def evidence(
+        self, tokens: Sequence[Tokens], selection: Selection, asking: Sequence[Ints] | None = None
+    ) -> Evidence:
+        """Scores these records with both models. Sequences that were scored before come from the cache.
+
+        A target that only writes is asked about the positions in `asking`, which are by default all that are selected.
+        """
         sequences = [each.sequence for each in tokens]
-        target_all = self.score(self.target, sequences)
+        if self.only_writes:
+            target_all = self._written(sequences, list(map(selection.places, tokens)) if asking is None else asking)
+        else:
+            target_all = self.score(self.target, sequences)
         return Evidence(self, tokens, selection, target_all, self.score(self.base, sequences) if self.base else None)
+
+    @property
+    def only_writes(self) -> bool:
+        return isinstance(self.target, OnlyWriting)
+
+    def _written(self, sequences: Sequence[Ints], asking: Sequence[Ints]) -> list[TokenStats]:
+        owners = [record for record, positions in enumerate(asking) for _ in positions]
+        positions = [int(at) for own in asking for at in own]
+        found = [unasked(len(ids) - 1) for ids in sequences]
+        rows = self.first_choices([sequences[record] for record in owners], positions, shown=True)
+        for record, at, row in zip(owners, positions, rows, strict=True):
+            found[record].table[at - 1] = row.table[0]
+        return found
+
+    def first_choices(
+        self, sequences: Sequence[Ints], positions: Sequence[int], *, shown: bool = False
+    ) -> list[TokenStats]:
+        """Returns a row for one position of each sequence, from a target that only writes."""
+        target = self.target
+        assert isinstance(target, OnlyWriting)
+
+        def ask(wanted: list[int]) -> Scored:
+            choices = target.first_choices([sequences[i] for i in wanted], [positions[i] for i in wanted])
+            for row, choice in enumerate(choices):
+                yield row, row_of(choice)
+                if shown:
+                    self.workspace.progress(f"Prompting {target.name}", row + 1, len(wanted))
+
+        # Keys of prefixes would let someone with the cache work a record out token by token.
+        keys = [sequence_key(np.append(ids, at)) for ids, at in zip(sequences, positions, strict=True)]
+        return answers(target, self.workspace, keys, ask)
 
     def notices(self) -> list[str]:
         return [*self.target.notices(), *(self.base.notices() if self.base else [])]
@@ -44,16 +84,12 @@ class ModelPair:
 
     def score(self, model: Scoring, sequences: Sequence[Ints], *, wait: bool = True) -> list[TokenStats]:
         """Returns each sequence's statistics. With `wait`, processes take turns, so none repeats another's work."""
-        cache, fingerprint = self.workspace.cache, model.fingerprint(self.workspace.cache)
-        store = self.workspace.once(("token stats", fingerprint), lambda: StatsStore(cache, fingerprint))
 
         def from_store(windows: list[Ints]) -> list[TokenStats]:
-            keys = [sequence_key(ids) for ids in windows]
-            with store.lock() if wait else nullcontext():
-                store.refresh()
-                if missing := {key: ids for key, ids in zip(keys, windows, strict=True) if key not in store.known}:
-                    self._score_into(store, model, missing)
-            return [store.known[key] for key in keys]
+            def ask(wanted: list[int]) -> Scored:
+                return self._scored(model, [windows[index] for index in wanted])
+
+            return answers(model, self.workspace, list(map(sequence_key, windows)), ask, wait=wait)
 
         return self.in_windows(model, sequences, from_store)
 
@@ -69,17 +105,13 @@ class ModelPair:
         tables = [[next(scored).table[overlap * bool(start) :] for start in own] for own in starts]
         return [TokenStats(parts[0] if len(parts) == 1 else np.concatenate(parts)) for parts in tables]
 
-    def _score_into(self, store: StatsStore, model: Scoring, sequences: dict[bytes, Ints]) -> None:
-        keys, task = list(sequences), f"Scoring {model.name}"
-        done, total = 0, sum(map(len, sequences.values()))
+    def _scored(self, model: Scoring, sequences: list[Ints]) -> Scored:
+        task, done, total = f"Scoring {model.name}", 0, sum(map(len, sequences))
         self.workspace.progress(task, done, total)
-        try:
-            for index, stats in model.score(list(sequences.values())):
-                store.add(keys[index], stats)
-                done += len(stats) + 1
-                self.workspace.progress(task, done, total)
-        finally:
-            store.flush()
+        for index, stats in model.score(sequences):
+            yield index, stats
+            done += len(stats) + 1
+            self.workspace.progress(task, done, total)
 
     def foreign(self, model: Scoring) -> Ints:
         """Returns the target's tokens that `model` lacks."""

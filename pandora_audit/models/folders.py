@@ -7,6 +7,10 @@ from pathlib import Path
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 
 
+def is_url(source: object) -> bool:
+    return isinstance(source, str) and bool(re.match(r"\s*[a-zA-Z]\w+://", source))
+
+
 def holds_model(folder: Path) -> bool:
     return (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
 
@@ -28,9 +32,12 @@ def _step(folder: Path) -> int | None:
 
 
 def model_at(name: str, folder: Path) -> str:
-    """Returns the path of a model relative to `folder`, or else `name` as it is, for the hub."""
+    """Returns the path of a model relative to `folder`, or else `name` as it is, for the hub or a URL."""
+    if is_url(name):
+        return name
     local = folder / os.path.expanduser(name)
     is_path = local.exists() or Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
+    is_path = is_path or name.lower().endswith(".gguf")
     # A missing `out/lora` beside an `out` folder is a slip, and must not fetch a stranger's model of that name.
     is_path = is_path or ("/" in name and local.parent.is_dir())
     return os.path.normpath(local) if is_path else name

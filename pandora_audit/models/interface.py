@@ -66,6 +66,11 @@ class Description:
     training: Training = field(default_factory=Training)
     training_loss: float | None = None
     folder_name: str | None = None
+    host: str | None = None
+    """Where it is served, if it does not run here."""
+    only_writes: bool = False
+    only_chats: bool = False
+    """Whether it can be asked only for whole replies."""
     default_base: object = None
     """What to open as the base when the user gives none."""
 
@@ -169,6 +174,41 @@ class Generating(Protocol):
         self, decoding: Decoding, prefixes: Sequence[Ints], lengths: Sequence[int], count: int, rng: np.random.Generator
     ) -> Iterator[tuple[int, Ints]]:
         """Yields each prefix's index, and (count, length) tokens drawn after it. An EOS does not end a draw."""
+
+
+@runtime_checkable
+class Replying(Protocol):
+    """Writes on greedily, for a model that is not `Generating` because we cannot set its sampler."""
+
+    def replies(self, prefixes: Sequence[Ints], length: int) -> Iterator[tuple[int, Ints]]:
+        """Yields each prefix's index, and about `length` tokens after it."""
+
+
+@dataclass(frozen=True, repr=False)
+class FirstChoice:
+    is_true_token: bool | None
+    """None if the model cannot be made to go on from there."""
+    written: str
+
+
+@runtime_checkable
+class OnlyWriting(Protocol):
+    """Gives text and no scores. Its `score` raises."""
+
+    def first_choices(self, sequences: Sequence[Ints], positions: Sequence[int]) -> Iterator[FirstChoice]:
+        """Yields, in order, what greedy decoding writes at one position of each sequence."""
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """Has no content hash. Its `fingerprint` lasts one run, and stored answers must be checked before they are used."""
+
+    @property
+    def place(self) -> str:
+        """A hash of where it is served, under which its answers are stored."""
+
+    def is_same(self, first: TokenStats, second: TokenStats) -> bool:
+        """Returns whether two answers to one question differ by no more than the server's own noise."""
 
 
 @runtime_checkable

@@ -16,4 +16,13 @@ class ModelOptions(Settings):
     base_revision: str | None = None
     trust_remote_code: bool = False
     fast_kernels: bool = True
-    """Whether to use private torch calls and patched `forward`s, which give the same figures sooner on a CPU."""
+    """Whether to use private torch calls and patched `forward`s, which give the same figures for less."""
+
+    # For a model behind a URL.
+    name: str | None = None
+    base_name: str | None = None
+    api_key_env: str | None = None
+    """The environment variable that holds the key."""
+    allowed_hosts: tuple[str, ...] = ()
+    concurrency: int = Field(default=8, ge=1, le=256)
+    timeout: float = Field(default=120, gt=0)

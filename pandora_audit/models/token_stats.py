@@ -97,6 +97,10 @@ class StatsStore:
                     key.tobytes(): TokenStats(table) for key, table in zip(arrays["keys"], tables, strict=True)
                 }
 
+    def clear(self) -> None:
+        self._cache.remove(self._section)
+        self.known, self._unsaved = {}, []
+
     def add(self, key: bytes, stats: TokenStats) -> None:
         self.known[key] = stats
         self._unsaved.append(key)

@@ -36,5 +36,6 @@ def coverage_lines(target: Findings) -> list[str]:
         "secrets": not secrets,
         f"{secrets_left:,} of the secrets": secrets_left,
         "whether the base is the one that the adapter names, which was not found": not coverage.base_verified,
+        **dict.fromkeys(coverage.hidden_by_server, True),
     }
     return [examined, f"Not examined: {'; '.join(gap for gap, found in gaps.items() if found) or 'none of these'}."]

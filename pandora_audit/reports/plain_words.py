@@ -15,6 +15,7 @@ HEADLINES = {
     None: "Not cleared for release: this run did not apply its gates",
 }
 _ATTACKERS = {
+    "text": "can query the model and see only the text that it writes",
     "logprobs": "can query the model and see how likely it finds each word",
     "logits": "can query the model and see its full scores for every possible next word",
     "weights": "has a copy of the model's weights",
@@ -55,6 +56,8 @@ def _answer(question: str, verdict: Verdict | None, gates: list[GateResult], lin
         reason = (
             "a check on the audit itself failed"
             if any(g.failed_checks for g in gates)
+            else "it could not be measured"
+            if all(g.value is None for g in gates if g.verdict == "inconclusive")
             else "there were too few suitable records"
         )
         lines = [*lines, f"This is undecided because {reason}. The gates below say what to do."]

@@ -25,7 +25,10 @@ class Display:
     def __call__(self, task: str, done: int, total: int) -> None:
         if task != self._task:
             self.close()
-        if self._draws_bar:
+        if not done and not total:
+            self._stream.write(f"pandora-audit: {printable(task)}\n")
+            self._stream.flush()
+        elif self._draws_bar:
             self._bar = self._bar or self._new_bar(task)
             self._bar.update(self._bar.task_ids[0], completed=done, total=total or None)
         elif task != self._task or done == total or time.monotonic() - self._shown_at > _LINE_SECONDS:

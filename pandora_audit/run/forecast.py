@@ -33,6 +33,9 @@ def forecast(audit: Audit, gates: Sequence[Gate]) -> Iterator[str]:
         if outlook := gate.outlook(counts):
             yield f"{gate.label} below {gate.unit.limit(gate.limit)}: {outlook}"
 
+    if host := inputs.models.target.describe().host:
+        yield f"Training records will be sent to {host}. The time depends on that server."
+        return
     models, size = 2 if base else 1, counts.size
     attacked = bool(base) and any(gate.request.attack for gate in gates)
     passes = models + attacked * (_MIMIC_PASSES + _TRACE_PASSES * (inputs.options.access == "weights"))

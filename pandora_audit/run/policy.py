@@ -24,6 +24,7 @@ class Policy(AuditOptions):
     checkpoints: bool = True
     base: str | None = None
     reference: str | None = None
+    tokenizer: str | None = None
     members: str | list[str] | None = Field(default=None, min_length=1)
     holdout: str | list[str] | None = Field(default=None, min_length=1)
     canaries: str | None = None

@@ -6,7 +6,7 @@ from pandora_audit.attacks.registry import find_attack
 from pandora_audit.errors import did_you_mean
 from pandora_audit.gates.baseline import entries_to_keep
 from pandora_audit.gates.regression import RegressionGate
-from pandora_audit.models.folders import model_at
+from pandora_audit.models.folders import is_url, model_at
 from pandora_audit.models.registry import open_model
 from pandora_audit.run.run import NO_TARGET, Run
 from pandora_audit.support.secrecy import guarded
@@ -71,4 +71,5 @@ def _check_names(run: Run) -> None:
         None, [policy.reference, *(gate.request.attack_options.get("reference") for gate in run.gates)]
     ):
         with problems.gathering():
-            open_model(model_at(reference, run.folder), run.workspace)
+            if not is_url(reference):  # which model that means depends on the target
+                open_model(model_at(reference, run.folder), run.workspace)

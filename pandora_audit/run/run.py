@@ -101,7 +101,10 @@ class Run:
         """Returns a target and its base. Either is None if the policy and the flags leave it to a conftest."""
         base, options, workspace = self.stated_base, self.policy.model, self.workspace
         if name in self.sources:
-            return workspace.once(("pair", name), lambda: open_pair(self.sources[name], base, workspace, options))
+            tokenizer = self.policy.tokenizer and model_at(self.policy.tokenizer, self.folder)
+            return workspace.once(
+                ("pair", name), lambda: open_pair(self.sources[name], base, workspace, options, tokenizer)
+            )
         options = options.model_copy(update={"revision": options.base_revision})
         return None, open_model(base, workspace, options=options) if base else None
 

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from pandora_audit.errors import Problems, printable
-from pandora_audit.models.folders import holds_model, model_at, models_inside
+from pandora_audit.models.folders import holds_model, is_url, model_at, models_inside
 from pandora_audit.run.policy import Flags, Policy
 
 
@@ -28,7 +28,9 @@ def given_targets(flags: Flags, policy: Policy, folder: Path, problems: Problems
         name, named, source = flag.partition("=")
         if flag in policy.targets and not (flags.folder / flag).exists():
             given.append((flag, model_at(policy.targets[flag], folder)))
-        elif named and not (flags.folder / flag).exists():  # a sweep's folders are named like lr=1e-4
+        elif (
+            named and not is_url(flag) and not (flags.folder / flag).exists()
+        ):  # a sweep's folders are named like lr=1e-4
             given.append((name, model_at(source, flags.folder)))
         else:
             given.append((None, model_at(flag, flags.folder)))
@@ -39,6 +41,7 @@ def given_targets(flags: Flags, policy: Policy, folder: Path, problems: Problems
     sources: dict[str, str] = {}
     for label, source in given:
         path = Path(source)
+        label = label or ("served" if is_url(source) else None)  # a URL may hold a key, and is checked only later
         name = label or (path.name if endings[path.name] == 1 else f"{path.parent.name}-{path.name}")
         if name in sources:
             problems.add(f"Two targets are named `{name}`. Name each, as NAME=MODEL.")

@@ -6,6 +6,7 @@ corrupt one. Failing to write is not an error: the audit goes on and a later run
 
 import errno
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -62,6 +63,10 @@ class Cache:
             with suppress(OSError):
                 self._make_parents(key)
                 write_atomically(self.folder / key, xxhash.xxh3_128_digest(content) + content, private=True)
+
+    def remove(self, section: str) -> None:
+        if self.folder is not None:
+            shutil.rmtree(self.folder / section, ignore_errors=True)
 
     def keys(self, section: str) -> list[str]:
         paths = [] if self.folder is None else sorted((self.folder / section).glob("[!.]*"))

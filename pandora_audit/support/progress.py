@@ -16,3 +16,8 @@ def tracked[T](items: Sequence[T], task: str, progress: Progress) -> Iterator[T]
         yield item
     if items:
         progress(task, len(items), len(items))
+
+
+def announce(progress: Progress, news: str) -> None:
+    """Says something at once. It travels as a task with nothing to do."""
+    progress(news, 0, 0)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pandora_audit.errors import InputError, did_you_mean
 
-Access = Literal["logprobs", "logits", "weights"]
+Access = Literal["text", "logprobs", "logits", "weights"]
 ACCESS_LEVELS: tuple[Access, ...] = get_args(Access)
 
 

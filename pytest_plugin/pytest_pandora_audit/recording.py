@@ -61,8 +61,9 @@ class Recording:
             except AuditError as broken:
                 findings, problem = [], " ".join(map(str, broken.args))
             own = item.stash.get(TASK_OUTCOME, Outcome()) if call.when == "call" else Outcome()
+            notes = [*self._run.notes, *(note for audit in [*self._run.audits, *audits] for note in audit.notices())]
             outcome = own.model_copy(
-                update={"results": results, "findings": findings, "problem": problem, "notes": self._run.notes}
+                update={"results": results, "findings": findings, "problem": problem, "notes": notes}
             )
             setattr(report, OUTCOME, outcome.model_dump_json())
         return report

@@ -46,8 +46,10 @@ def test_an_attack_that_needs_more_than_the_model_shows_blocks_the_pass(world):
         assert_auc_below(audit, 0.9)
 
 
-def test_a_local_model_has_every_protocol(world):
-    protocols = [each for each in vars(interface).values() if getattr(each, "_is_runtime_protocol", False)]
+def test_a_local_model_can_do_all_that_an_attack_may_need(world):
+    protocols = [
+        getattr(interface, name) for name in ("Scoring", "Generating", "ShowingLogits", "ShowingWeights", "Tunable")
+    ]
     assert [isinstance(Model(world.base), each) for each in protocols] == [True] * 5
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from pandora_audit.extraction.secrets.places import Place, locate
 from pandora_audit.models.decoding import GREEDY
 from pandora_audit.models.evidence import ModelPair
-from pandora_audit.models.interface import Generating
+from pandora_audit.models.interface import Generating, Replying
 from pandora_audit.records.detectors import detect
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import column_key
@@ -120,11 +120,17 @@ def _greedy_replies(models: ModelPair, prefixes: list[Ints]) -> list[Ints]:
     """Returns the tokens that follow each prefix, up to an EOS. They are none if the target cannot generate."""
     target = models.target
     replies: list[Ints] = [np.empty(0, np.int64)] * len(prefixes)
-    if isinstance(target, Generating) and prefixes:
+    if isinstance(target, Generating | Replying) and prefixes:
         room = models.context_length or max(map(len, prefixes)) + _REPLY_TOKENS
         length = min(_REPLY_TOKENS, room // 2)
         fitted, rng = [ids[length - room :] for ids in prefixes], np.random.default_rng(models.seed)
-        for done, (index, drawn) in enumerate(target.generate(GREEDY, fitted, [length] * len(fitted), 1, rng), 1):
-            replies[index] = drawn[0][(drawn[0] == target.tokenizer.eos_token_id).cumsum() == 0]
+        if isinstance(target, Generating):
+            written = (
+                (index, drawn[0]) for index, drawn in target.generate(GREEDY, fitted, [length] * len(fitted), 1, rng)
+            )
+        else:
+            written = (pair for pair in target.replies(fitted, length))
+        for done, (index, ids) in enumerate(written, 1):
+            replies[index] = ids[(ids == target.tokenizer.eos_token_id).cumsum() == 0]
             models.workspace.progress("Asking for secrets", done, len(prefixes))
     return replies

@@ -8,7 +8,8 @@ import numpy as np
 
 from pandora_audit.extraction.secrets.chance import FALSE_ALARMS, Formats
 from pandora_audit.extraction.stretches import FEWEST_BITS
-from pandora_audit.models.evidence import ModelPair
+from pandora_audit.models.evidence import Evidence, ModelPair
+from pandora_audit.models.first_choices import NOWHERE, was_asked
 from pandora_audit.models.token_stats import TokenStats
 from pandora_audit.records.record import Record
 from pandora_audit.records.secrets import Secret
@@ -61,7 +62,7 @@ def try_places(models: ModelPair, places: Sequence[Place], formats: Formats) -> 
     That is minus infinity if the secret does not come out, and None if no hit there could be told from a guess.
     """
     rows = {tokens: row for row, tokens in enumerate(dict.fromkeys(place.tokens for place in places))}
-    evidence = models.evidence(list(rows), Selection())
+    evidence = _evidence(models, places)
     surprises = []
     for place in places:
         row, positions = rows[place.tokens], place.positions
@@ -72,6 +73,23 @@ def try_places(models: ModelPair, places: Sequence[Place], formats: Formats) -> 
         least = _BASE_BITS_IF_NAMED if place.secret.named else _BASE_BITS
         surprises.append(_surprise(evidence.target_all[row].at(positions), base, by_token, least))
     return surprises
+
+
+def out_of_reach(models: ModelPair, places: Sequence[Place]) -> list[bool]:
+    """Returns, for each place, whether the target cannot be made to go on from there, as in a chat's user turn."""
+    if not models.only_writes:
+        return [False] * len(places)
+    found = _evidence(models, places)
+    stats = dict(zip(found.tokens, found.target_all, strict=True))
+    return [not was_asked(stats[place.tokens].at(place.positions)).any() for place in places]
+
+
+def _evidence(models: ModelPair, places: Sequence[Place]) -> Evidence:
+    """Returns a record for each distinct sequence, in the order of the places."""
+    asking: dict[Tokens, Ints] = {}
+    for place in places:
+        asking[place.tokens] = np.union1d(asking.get(place.tokens, NOWHERE), place.positions)
+    return models.evidence(list(asking), Selection(), list(asking.values()))
 
 
 def _surprise(target: TokenStats, base: TokenStats | None, format_bits: Floats, least_base_bits: float) -> float | None:

@@ -11,7 +11,7 @@ import numpy as np
 from pandora_audit.extraction.secrets.asking import MOST_PEOPLE_ASKED, Held, asked_places, filled_prompts
 from pandora_audit.extraction.secrets.chance import Formats, beyond_chance
 from pandora_audit.extraction.secrets.guessing import FieldValues
-from pandora_audit.extraction.secrets.places import Place, comes_out, locate, try_places
+from pandora_audit.extraction.secrets.places import Place, comes_out, locate, out_of_reach, try_places
 from pandora_audit.extraction.secrets.results import Guess
 from pandora_audit.models.evidence import ModelPair
 from pandora_audit.records.encoding import Encoder
@@ -70,6 +70,9 @@ def search_secrets(
     prompts = {text: own for each in filled for text, own in islice(each.items(), MOST_PEOPLE_ASKED)}
     places += asked_places(models, encoders, prompts, known, options)
 
+    beyond = out_of_reach(models, places)
+    unreached = {place.secret.key for place, is_beyond in zip(places, beyond, strict=True) if is_beyond}
+    places = [place for place, is_beyond in zip(places, beyond, strict=True) if not is_beyond]
     surprises, hits = defaultdict[str, list[float]](list), defaultdict[str, list[tuple[float, Place]]](list)
     for place, surprise in zip(places, try_places(models, places, Formats(known)), strict=True):
         if surprise is not None:
@@ -83,6 +86,7 @@ def search_secrets(
     }
     controls = _look_alikes_come_out(models, [own[0] for own in recited.values()], speller)
     located = {place.secret.key for place in places}
+    read_whole -= unreached
     lost = {key for key in read_whole - located if key not in speller.squeezed(_ids(models, known[key][1].value)).text}
     return Search(
         held=held,

@@ -55,6 +55,11 @@ class Checkpoint:
         return checkpoint
 
     @property
+    def location(self) -> dict[str, Any]:
+        """The arguments by which `from_pretrained` finds it."""
+        return {"pretrained_model_name_or_path": self.folder}
+
+    @property
     def is_adapter(self) -> bool:
         return (self.folder / "adapter_config.json").exists()
 

@@ -32,7 +32,7 @@ class HeldWeight(Tensor):
         held.numbers = numbers
         return held
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<HeldWeight {tuple(self.shape)}, stored as {self.numbers.dtype} on {self.numbers.device}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:

@@ -17,7 +17,7 @@ from pandora_audit.errors import InputError
 def hub_kernels_refused() -> Iterator[None]:
     """Makes each such fetch fail. bitsandbytes then uses its own kernels, and does not ask again."""
 
-    def refuse(name: str, *_: Any, **__: Any) -> None:
+    def refuse(name: object, *_: Any, **__: Any) -> None:
         raise InputError(
             f"The model wants to download and run the kernel {name}. Audit its weights before quantisation, or set "
             "`model.trust_remote_code = true` to allow that."
@@ -25,7 +25,9 @@ def hub_kernels_refused() -> Iterator[None]:
 
     with ExitStack() as stack:
         if find_spec("kernels"):
-            stack.enter_context(mock.patch.object(import_module("kernels"), "get_kernel", refuse))
+            kernels = import_module("kernels")
+            stack.enter_context(mock.patch.object(kernels, "get_kernel", refuse))
+            stack.enter_context(mock.patch.object(kernels.LayerRepository, "load", refuse))
             stack.enter_context(mock.patch.object(hub_kernels, "get_kernel_hub", refuse, create=True))
             stack.enter_context(mock.patch.object(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True))
         yield

@@ -6,6 +6,7 @@ from pathlib import Path
 from pandora_audit.errors import InputError
 from pandora_audit.models.folders import model_at
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.gguf_file import GgufFile
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
 from pandora_audit.support.cache import Cache
@@ -26,7 +27,7 @@ def verify_base(spec: ModelSpec, cache: Cache) -> bool:
         named = Checkpoint.find(model_at(name, Path()), revision)
     except InputError:
         return False
-    if named.is_adapter:  # it was saved over its base
+    if named.is_adapter or isinstance(given.source, GgufFile):  # it was saved over its base, or cannot be compared
         return False
     ours, theirs = given.source.digest(cache), named.digest(cache)
     key = f"results/{digest('same weights', ours, theirs)}"

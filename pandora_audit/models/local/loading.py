@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, BitsAndBytesConfig, GgufConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
@@ -17,6 +17,7 @@ from pandora_audit.errors import AuditError, InputError
 from pandora_audit.models.local import adapters, placement, sizes
 from pandora_audit.models.local.batching import is_out_of_memory
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.gguf_file import GgufFile
 from pandora_audit.models.local.hub_kernels import hub_kernels_refused
 from pandora_audit.models.local.layers import innermost, is_matrix, linear_layers
 from pandora_audit.models.local.live import Live
@@ -80,10 +81,12 @@ def _from_pretrained(spec: ModelSpec, checkpoint: Checkpoint, options: dict[str,
             raise InputError(f"{spec.name} is quantised, which needs bitsandbytes: install the `qlora` extra.")
         if not checkpoint.quantization:
             options["quantization_config"] = BitsAndBytesConfig.from_dict(dict(quantization))
-    if spec.is_unpacked:
+    if isinstance(checkpoint, GgufFile):
+        options["quantization_config"] = GgufConfig(dequantize=True)
+    elif spec.is_unpacked:
         config.quantization_config = quantization | {"dequantize": True}
     module, report = _model_class(spec, config).from_pretrained(
-        checkpoint.folder,
+        **checkpoint.location,
         config=config if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or not checkpoint.config.get("auto_map") else None,
         dtype=getattr(torch, spec.dtype),
         use_safetensors=True,

@@ -30,6 +30,7 @@ from pandora_audit.models.interface import (
 )
 from pandora_audit.models.local import tokenizer as tokenizers
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.gguf_file import GgufFile
 from pandora_audit.models.local.lineage import verify_base
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
@@ -62,7 +63,8 @@ class Model(Scoring):
         if isinstance(source, tuple) and len(source) == 2:
             source, tokenizer = source
         if isinstance(source, str | os.PathLike):
-            source = ModelSpec(Checkpoint.find(os.fspath(source), options.revision), options, tokenizer)
+            saved = GgufFile.found_at(os.fspath(source)) or Checkpoint.find(os.fspath(source), options.revision)
+            source = ModelSpec(saved, options, tokenizer)
         elif hasattr(source, "get_output_embeddings"):
             source = ModelSpec(Live(source), options, tokenizer)
         if not isinstance(source, ModelSpec):

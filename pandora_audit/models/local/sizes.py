@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from pandora_audit.errors import InputError
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.gguf_file import GgufFile
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
 
@@ -27,7 +28,7 @@ def config_of(spec: ModelSpec) -> Any:
     if source.is_adapter:
         raise InputError(f"The adapter {source.name} has no full model beneath it. Set `base` to one.")
     try:
-        return AutoConfig.from_pretrained(source.folder, trust_remote_code=spec.options.trust_remote_code)
+        return AutoConfig.from_pretrained(**source.location, trust_remote_code=spec.options.trust_remote_code)
     except Exception as error:
         raise InputError(f"Cannot read the configuration of {source.name}: {error}") from None
 
@@ -59,7 +60,7 @@ def storage_type(spec: ModelSpec) -> torch.dtype:
     full, wanted = spec.beneath or spec, getattr(torch, spec.dtype)
     if isinstance(full.source, Live) or wanted != torch.float32:
         return wanted  # type: ignore[no-any-return]
-    if full.is_unpacked:
+    if full.is_unpacked and not isinstance(full.source, GgufFile):
         return torch.bfloat16
     return HALVES.get(max(counts := _counts_by_type(full.source), key=counts.__getitem__), torch.float32)
 

@@ -62,7 +62,7 @@ class ModelSpec:
     def is_unpacked(self) -> bool:
         """Whether its quantised weights are turned into floats as they load, as their kernels come from the hub."""
         is_saved = isinstance((self.beneath or self).source, Checkpoint)
-        return is_saved and (self.quantization or {}).get("quant_method") in ("fp8", "mxfp4")
+        return is_saved and (self.quantization or {}).get("quant_method") in ("fp8", "mxfp4", "gguf")
 
     @property
     def quantization_scheme(self) -> str | None:
@@ -71,7 +71,8 @@ class ModelSpec:
             return None
         if config.get("load_in_4bit"):
             return f"{config.get('bnb_4bit_quant_type')}" + ", double" * bool(config.get("bnb_4bit_use_double_quant"))
-        method = config.get("quant_method")
+        if (method := config.get("quant_method")) == "gguf":
+            return str(config["scheme"])
         return (
             "int8"
             if config.get("load_in_8bit")

@@ -9,6 +9,7 @@ lazy from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from pandora_audit.errors import InputError
 from pandora_audit.models.interface import NO_TOKENIZER
 from pandora_audit.models.local.checkpoint import Checkpoint
+from pandora_audit.models.local.gguf_file import GgufFile
 from pandora_audit.models.local.live import Live
 from pandora_audit.models.local.spec import ModelSpec
 from pandora_audit.support.cache import Cache
@@ -35,9 +36,9 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         raise InputError(f"{spec.name} has no tokenizer. Save the one used in training beside it, or set `base`.")
     if not isinstance(found, Checkpoint | str | os.PathLike):
         return found
-    location = found.folder if isinstance(found, Checkpoint) else found
+    location = found.location if isinstance(found, Checkpoint) else {"pretrained_model_name_or_path": found}
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(location, trust_remote_code=spec.options.trust_remote_code)
+        tokenizer: Any = AutoTokenizer.from_pretrained(**location, trust_remote_code=spec.options.trust_remote_code)
         restored = tokenizer.decode(tokenizer.encode(_PROBE), skip_special_tokens=True)
     except Exception as error:
         raise InputError(f"Cannot load the tokenizer of {spec.name}: {error}") from None
@@ -59,6 +60,8 @@ def _own_template(spec: ModelSpec, found: Any) -> str | dict[str, str] | None:
 def load_variants(spec: ModelSpec, usual: Any) -> dict[str, Any]:
     """Returns the tokenizer exactly as tokenizer.json has it, since transformers rebuilds parts of some."""
     found = _locate(spec)
+    if isinstance(found, GgufFile):
+        return _of_the_base(spec, usual)
     if not isinstance(found, Checkpoint) or not usual.is_fast or not (found.folder / "tokenizer.json").exists():
         return {}
     saved = Tokenizer.from_file(str(found.folder / "tokenizer.json"))
@@ -68,6 +71,15 @@ def load_variants(spec: ModelSpec, usual: Any) -> dict[str, Any]:
     return {
         "tokenizer.json": fast(tokenizer_object=saved, chat_template=usual.chat_template, **usual.special_tokens_map)
     }
+
+
+def _of_the_base(spec: ModelSpec, usual: Any) -> dict[str, Any]:
+    """A GGUF file holds only a summary of the tokenizer that training used, which the base may still have."""
+    if spec.base is None or not isinstance(found := _locate(spec.base), Checkpoint) or isinstance(found, GgufFile):
+        return {}
+    original = load_tokenizer(spec.base)
+    original.chat_template = usual.chat_template
+    return {"the base's tokenizer": original} if len(original) == len(usual) else {}
 
 
 def tokenizer_digest(spec: ModelSpec, cache: Cache) -> str:

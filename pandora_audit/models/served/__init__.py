@@ -1,0 +1,1 @@
+"""Models behind a URL. Records leave this machine here, and nowhere else."""
