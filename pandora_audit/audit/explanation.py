@@ -18,6 +18,7 @@ from pandora_audit.extraction.options import ExtractionOptions
 from pandora_audit.extraction.secrets.places import Place
 from pandora_audit.extraction.stretches import all_stretches, likeliest_windows
 from pandora_audit.models.evidence import Evidence
+from pandora_audit.models.interface import Replying
 from pandora_audit.records.overlap import OverlapIndex, words
 from pandora_audit.records.record import Record
 from pandora_audit.records.sample import Drawn
@@ -138,12 +139,13 @@ def _recovery(evidence: Evidence, novelty: Novelty, speller: Speller) -> Recover
     options = ExtractionOptions()
     if not (windows := likeliest_windows(evidence, [novelty], options)[:1]):
         return None
-    [window], [drawn] = (
-        windows,
-        draws(evidence, windows, options.generations, np.random.default_rng(evidence.models.seed)),
-    )
+    [window], target = windows, evidence.models.target
+    if isinstance(target, Replying):
+        [(_, closest)] = target.replies([window.within(evidence.models.context_length).prefix], len(window.suffix))
+    else:
+        [drawn] = draws(evidence, windows, options.generations, np.random.default_rng(evidence.models.seed))
+        closest = drawn[(drawn == window.suffix).sum(1).argmax()]
     [greedy], [probability] = chances(evidence, [replace(window, probability=None)])
-    closest = drawn[(drawn == window.suffix).sum(1).argmax()]
     prefix, suffix, draw = (
         "".join(speller.pieces(ids)) for ids in (window.prefix[-_CONTEXT_TOKENS:], window.suffix, closest)
     )

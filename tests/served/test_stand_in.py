@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 from benchmarks.stand_in import StandIn
 from pandora_audit import Audit, AuditError, GateError, InputError, assert_extractable_fraction_below
+from pandora_audit.cli.app import app
 from pandora_audit.models.served.address import Address
 from tests import tiny
 from tests.people import trained_on
@@ -70,6 +72,8 @@ def test_the_base_may_be_served_too_but_then_no_student_is_fitted(stand_in, worl
 def test_with_text_alone_a_reciter_fails_and_membership_is_inconclusive(stand_in, run, kind):
     with stand_in(kind=kind).serving() as url:
         result = run(url, TEXT + NAMED)
+        explained = CliRunner().invoke(app, ["explain", "1"]).output
+    assert "Secrets that the model gives out: 1" in explained
     report = json.loads(Path("out/report.json").read_text())
     assert [gate["verdict"] for gate in report["gates"]] == ["inconclusive", "inconclusive", "fail", "fail"]
     assert (result.exit_code, report["gates"][2]["value"], report["gates"][3]["value"]) == (1, 1, 16)

@@ -1,6 +1,5 @@
 """A model in one GGUF file, which transformers reads into fp32."""
 
-import math
 import tempfile
 import weakref
 from dataclasses import dataclass
