@@ -4,6 +4,8 @@ name: Privacy audit
 on:
   workflow_dispatch:
   push:
+    # A run on a tag can read only the caches of that tag and of the default branch, so the branch must fill it.
+    branches: [main]
     tags: ["v*"]
 
 permissions:
@@ -34,7 +36,7 @@ jobs:
 
       # Saved even when a gate fails, which is when the next run comes soonest.
       - uses: actions/cache/save@v4
-        if: ${{ !cancelled() && github.event.repository.private }}
+        if: ${{ !cancelled() && github.event.repository.private && github.ref_type == 'branch' }}
         with:
           path: .privacy-cache
           key: privacy-${{ github.run_id }}

@@ -68,6 +68,6 @@ def _check(metric: str, audit: Audit, other: Audit | None = None, /, **settings:
     __tracebackhide__ = True
     given = {key: value for key, value in settings.items() if value is not None}
     result = run_gate(KINDS[metric].parse(given, "The assertion"), audit, other)
-    if result.verdict != "pass":
+    if result.blocks_release:
         raise GateError(result)
     return result

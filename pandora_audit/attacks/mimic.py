@@ -69,14 +69,21 @@ def student_log_probs(evidence: Evidence, groups: Ints, fold: int, *, epochs: in
     return dict(zip(scored, np.split(np.frombuffer(stored, np.float32), ends[:-1]), strict=True))
 
 
+def lessons_of(evidence: Evidence) -> list[Lesson]:
+    """Returns what the target says of the selected tokens, as far as they fit in one context."""
+    models, lessons = evidence.models, []
+    assert models.base
+    for tokens, places, teacher in zip(evidence.tokens, evidence.places, evidence.target_all, strict=True):
+        if len(places := places[: np.searchsorted(places, models.context_length or len(tokens.ids))]):
+            lessons.append(Lesson((models.readable(tokens.sequence, models.base), places), teacher.at(places)))
+    return lessons
+
+
 def _imitate(fitted: Evidence, scored: Evidence, epochs: int, label: str) -> bytes:
     models, base = fitted.models, fitted.models.base
     assert isinstance(base, Tunable)
     fitted = fitted.selecting(Selection("all"))
-    lessons = []
-    for tokens, places, teacher in zip(fitted.tokens, fitted.places, fitted.target_all, strict=True):
-        if len(places := places[: np.searchsorted(places, models.context_length or len(tokens.ids))]):
-            lessons.append(Lesson((models.readable(tokens.sequence, base), places), teacher.at(places)))
+    lessons = lessons_of(fitted)
     progress = partial(models.workspace.progress, f"Imitating {models.target.name}, student {label}")
     fit = Fit(max(fitted.shift, 1e-6), epochs, models.seed, progress)
 

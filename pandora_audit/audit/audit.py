@@ -246,6 +246,7 @@ class Audit:
             | ({"reference": self._reference.fingerprint(inputs.cache)} if self._reference else {}),
             settings=settings,
             measured=dict(self._reported),
+            cleaned=inputs.members_were_cleaned,
         )
 
     def _summary(self) -> Readings:

@@ -78,7 +78,7 @@ def data_checks(members: Counts, holdout: Counts, recipe: Recipe) -> Iterator[Ch
             ok=holdout.overlapping <= MANY * holdout.sampled,
             detail=f"{holdout.overlapping:,} of {holdout.sampled:,} holdout records also occur in training, exactly or "
             "nearly (overlap), and were left out.",
-            fix="Give a holdout that the model never saw. `pandora-audit split` makes one.",
+            fix="Give a holdout that the model never saw, in training or in `distil`. `pandora-audit split` makes one.",
         )
     if holdout.shared_group:
         yield Check(

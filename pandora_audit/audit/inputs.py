@@ -1,5 +1,6 @@
 """Everything that decides an audit's results, resolved but not yet loaded."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.records import Data, Records
 from pandora_audit.records.secrets import SecretOptions
+from pandora_audit.records.sources import File
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest
 from pandora_audit.support.settings import Access, Settings
@@ -37,6 +39,10 @@ class AuditOptions(Settings):
     secrets: SecretOptions = SecretOptions()
     model: ModelOptions = ModelOptions()
     attacks: dict[str, dict[str, Any]] = {}
+
+    @property
+    def holdout_size(self) -> int:
+        return self.max_holdout or max(self.max_members, AuditOptions().max_members)
 
     def with_secret_columns(self, recipe: Recipe) -> Recipe:
         return recipe.keeping([*self.secrets.fields, *self.secrets.placeholders])
@@ -76,6 +82,12 @@ class Inputs:
         keys = ("loss", "prompt_format", "chat_template", "columns")
         return saved.loss is not None and all(getattr(saved, key) == getattr(self.recipe, key) for key in keys)
 
+    @property
+    def members_were_cleaned(self) -> bool:
+        """Whether `clean` wrote the members' files, as far as this machine's cache knows."""
+        files = [each for each in self.members.sources if isinstance(each, File)]
+        return bool(files) and all(self.cache.read(f"cleaned/{each.digest(self.cache)}") is not None for each in files)
+
     def attack_options(self, attack: Attack, given: dict[str, Any] | None = None) -> dict[str, Any]:
         return attack.options(self.options.attacks.get(attack.name, {}) | (given or {}))
 
@@ -106,6 +118,13 @@ class Inputs:
         names = [[source.name for source in side.sources] for side in (self.members, self.holdout) if side is not None]
         options = self.options.model_dump(exclude={"access", "attacks", "data", "secrets"})
         return digest(self.digests, names, options, self.recipe.model_dump(), self.recipe.kept, code_digest())
+
+
+def mark_as_cleaned(path: Path) -> None:
+    """Remembers a file, so that no report advises cleaning it again."""
+    with suppress(InputError):
+        cache = Cache()
+        cache.write(f"cleaned/{cache.file_digest(path)}", b"")
 
 
 def resolve_inputs(

@@ -1,12 +1,13 @@
 """The first step of an audit: draw the sample and tokenize it. No weights load here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pandora_audit.audit.inputs import AuditOptions, Inputs
+from pandora_audit.audit.inputs import Inputs
 from pandora_audit.errors import InputError
+from pandora_audit.records.distilled import Distilled
 from pandora_audit.records.encoding import Encoder, candidate_encoders
 from pandora_audit.records.recipe import column_key
 from pandora_audit.records.record import Record
@@ -44,6 +45,8 @@ class Prepared:
 
 def prepare(inputs: Inputs) -> Prepared:
     sample, models, recipe = _draw_sample(inputs), inputs.models, inputs.recipe
+    if distilled := models.target.describe().distilled:
+        sample = replace(sample, holdout=_without_text_of(distilled, sample.holdout))
     models.target.size()  # a model that cannot run is refused here
     foreign = models.foreign(models.base or models.target)
     tokenizers = {"": models.target.tokenizer, **models.target.tokenizer_variants}
@@ -54,11 +57,20 @@ def prepare(inputs: Inputs) -> Prepared:
     return Prepared(sample, encoders, models.target.verify_base(inputs.cache))
 
 
+def _without_text_of(distilled: Distilled, holdout: Drawn) -> Drawn:
+    """A student has learned the text that it was fitted on, so against that the members would not stand out."""
+    kept = [index for index, each in enumerate(holdout.records) if not distilled.holds(each.full_text)]
+    records, repeats = [holdout.records[index] for index in kept], [holdout.repeats[index] for index in kept]
+    return replace(
+        holdout, records=records, repeats=repeats, overlapping=holdout.overlapping + len(holdout.records) - len(kept)
+    )
+
+
 def _draw_sample(inputs: Inputs) -> Sample:
     """Returns the sample, which several targets share so that the training set is read once."""
     options, workspace = inputs.options, inputs.models.workspace
     limits = options.model_dump(include={"max_members", "seed"})
-    limits["max_holdout"] = options.max_holdout or max(options.max_members, AuditOptions().max_members)
+    limits["max_holdout"] = options.holdout_size
 
     def read() -> Sample:
         sample = draw(inputs.members, inputs.holdout, inputs.recipe, progress=workspace.progress, **limits)

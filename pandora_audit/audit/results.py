@@ -55,6 +55,8 @@ class Side(Stored):
     groups: list[int] = []
     """Each record's group, numbered from 0, in no relation to the ids."""
     repeats: list[int] = []
+    hashes: list[str] = []
+    """Each record's hash. Whoever holds one can test a guess at the text, so they reach no report."""
     shuffle: list[int] = []
     """An order that can be worked out only from the whole sample."""
     loss: float | None = None
@@ -225,6 +227,7 @@ class Results:
     settings: dict[str, Any]
     measured: Mapping[str, Measured]
     """Every figure that has been asked for so far, by its label in the report."""
+    cleaned: bool = False
     membership: Membership | None = None
     extraction: Extraction | None = None
     start_window: Extraction | None = None

@@ -92,6 +92,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
             people=[people[records[index].record.name] for index in indices],
             groups=reading.groups[indices].tolist(),
             repeats=[records[index].repeats for index in indices],
+            hashes=[digest(records[index].record.text, records[index].record.details) for index in indices],
             shuffle=sorted(range(len(indices)), key=shuffled.__getitem__),
             loss=loss,
             base_loss=base_loss,

@@ -17,6 +17,7 @@ lazy from pandora_audit.canaries.planting import PLAIN_TEMPLATE, planted_rows, s
 lazy from pandora_audit.records.recipe import Recipe
 lazy from pandora_audit.records.records import Records
 lazy from pandora_audit.remedies import split as splitting
+lazy from pandora_audit.run.outlook import split_outlook
 lazy from pandora_audit.run.policy import Flags, Policy, read_policy
 lazy from pandora_audit.support.files import json_lines, write_together
 
@@ -33,7 +34,13 @@ Ignore = Annotated[
 def split(
     data: Annotated[str, typer.Argument(metavar="DATA", help="All your records.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where members.jsonl and holdout.jsonl go.")] = Path(),
-    holdout: Annotated[int, typer.Option(min=1, help="Rows to hold out. 1,000 can decide the default gates.")] = 1000,
+    holdout: Annotated[
+        int | None, typer.Option(min=1, help="Rows to hold out. Default: 1,000, which can decide the default gates.")
+    ] = None,
+    previous: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="An earlier split, whose rows keep their sides. It may be --out itself."),
+    ] = None,
     group: Annotated[str | None, typer.Option(metavar="COLUMN", help="Keep rows with one value together.")] = None,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     columns: Columns = None,
@@ -43,14 +50,20 @@ def split(
     """Split data into members to train on and a holdout to audit with.
 
     The split is random, keeps each group on one side, and leaves no holdout row that also occurs among the members,
-    exactly or nearly. No row is lost.
+    exactly or nearly. No row is lost. When the data has grown, give the earlier split as --previous.
 
     \b
     pandora-audit split notes.jsonl --group patient_id --out data
     """
-    paths = _unused(out / "members.jsonl", out / "holdout.jsonl")
-    found = splitting.split(_records(data, config, columns, ignore, group), holdout, seed)
-    with _cleaning_up_on_signals():
+    paths = out / "members.jsonl", out / "holdout.jsonl"
+    if previous is None and all(path.is_file() for path in paths):
+        raise InputError(f"{paths[0]} exists already. To add new rows to that split, give --previous {out}.")
+    if previous is None or previous.resolve() != out.resolve():
+        unused(*paths)
+    records = records_at(data, config, columns, ignore, group)
+    earlier = [Records(previous / path.name, recipe=records.recipe) for path in paths] if previous else []
+    found = splitting.split(records, holdout, seed, (earlier[0], earlier[1]) if earlier else None)
+    with cleaning_up_on_signals():
         sides = [json_lines(found.rows(holdout=side)) for side in (False, True)]
         write_together(dict(zip(paths, sides, strict=True)), private=paths)
     typer.echo(printable(f"Wrote {found.members:,} rows to {paths[0]} and {found.holdout:,} to {paths[1]}."))
@@ -60,6 +73,8 @@ def split(
             + " If rows are chunks of documents, keep each document together with --group."
             * (found.returned > found.holdout)
         )
+    for line in split_outlook(found.independent, policy_at(config)):
+        typer.echo(printable(line))
     return 0
 
 
@@ -94,14 +109,14 @@ def canaries(
     \b
     pandora-audit canaries data/members.jsonl --out data
     """
-    secrets, planted = _unused(out / "canaries.json", out / "planted.jsonl")
-    records = Records([]) if data is None else _records(data, config, columns, ignore, None)
+    secrets, planted = unused(out / "canaries.json", out / "planted.jsonl")
+    records = Records([]) if data is None else records_at(data, config, columns, ignore, None)
     template = PLAIN_TEMPLATE if data is None else template_like(records)
     if like and data is None:
         raise InputError("--like takes the shape from your secrets, so it needs DATA.")
-    shape = shape_like(records, _policy(config).secrets, like) if like else None
+    shape = shape_like(records, policy_at(config).secrets, like) if like else None
     file = CanaryFile.generate(template, count, tuple(repeats or REPEATS), seed, shape)
-    with _cleaning_up_on_signals():
+    with cleaning_up_on_signals():
         rows = json_lines(planted_rows(records, file, seed))
         write_together(
             {planted: rows, secrets: file.model_dump_json(indent=1, exclude_defaults=True) + "\n"}, private=[planted]
@@ -115,7 +130,7 @@ def canaries(
 
 
 @contextmanager
-def _cleaning_up_on_signals() -> Iterator[None]:
+def cleaning_up_on_signals() -> Iterator[None]:
     """Lets the block remove its half-written files of training text before a request to terminate takes effect."""
     names = ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
@@ -137,24 +152,24 @@ def _cleaning_up_on_signals() -> Iterator[None]:
             signal.raise_signal(received[0])
 
 
-def _unused(*paths: Path) -> tuple[Path, ...]:
+def unused(*paths: Path) -> tuple[Path, ...]:
     """Returns the paths, after checking that none exists."""
     if taken := [printable(str(path)) for path in paths if os.path.lexists(path)]:
         raise InputError(*(f"{path} exists already. Remove it, or choose another --out." for path in taken))
     return paths
 
 
-def _policy(config: str | None) -> Policy:
+def policy_at(config: str | None) -> Policy:
     problems = Problems()
     policy, _ = read_policy(Flags(config=config), problems)
     problems.raise_if_any()
     return policy
 
 
-def _records(
+def records_at(
     data: str, config: str | None, columns: list[str] | None, ignore: list[str] | None, group: str | None
 ) -> Records:
-    policy = _policy(config)
+    policy = policy_at(config)
     stated = policy.data.model_dump()
     stated["ignore"] += ignore or []
     if columns:

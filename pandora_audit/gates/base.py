@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from pandora_audit.audit.results import RecordCounts, Request, Results
-from pandora_audit.gates.verdict import GateResult, Topic, decide
+from pandora_audit.gates.verdict import GateResult, Topic, Verdict, decide
+from pandora_audit.gates.waiver import Waiver
 from pandora_audit.gates.wording import Unit
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.support.settings import Settings
@@ -42,6 +43,8 @@ class Figure:
     read_weights: bool = False
     headline: str = ""
     """Words to take the place of the usual "is so much; the limit is so much"."""
+    limit: float | None = None
+    """The limit that suits this figure, if the gate has several."""
 
 
 class Gate(Settings):
@@ -52,6 +55,15 @@ class Gate(Settings):
     topic: ClassVar[Topic | None] = None
     target: str | None = None
     """The one target that it applies to, or None for every target."""
+    waiver: Waiver | None = None
+
+    @model_validator(mode="after")
+    def _waiver_has_a_ceiling(self) -> Self:
+        if self.waiver and self.waiver.up_to < self.limit:
+            raise ValueError("a waiver's `up_to` must lie above the gate's limit")
+        if self.waiver and self.waiver.up_to >= self.unit.most:
+            raise ValueError(f"this figure is at most {self.unit.most:g}, so a waiver `up_to` that has no ceiling")
+        return self
 
     @property
     @abstractmethod
@@ -91,18 +103,24 @@ class Gate(Settings):
         return None
 
     def judge(self, target: str, figure: Figure, health: list[Check]) -> GateResult:
-        estimate, limit, unit, checks = figure.estimate, self.limit, self.unit, [*health, *figure.checks]
-        verdict = decide(estimate, limit, checks)
+        estimate, limit, unit, checks = (
+            figure.estimate,
+            figure.limit or self.limit,
+            self.unit,
+            [*health, *figure.checks],
+        )
+        verdict = decide(estimate, limit, checks, self.waiver)
         headline, details = f"{figure.subject} was not measured", figure.basis
         if estimate:
             headline = (
                 figure.headline or f"{figure.subject} is {unit.bounded(estimate)}; the limit is {unit.limit(limit)}"
             )
-            if verdict == "fail":
+            if estimate.value >= limit:
                 details = figure.if_failed + details
             elif estimate.high >= limit:
                 certified = f"These records can certify only a limit above {unit.figure(estimate.high)}."
                 details = [f"{certified} {figure.more_records}".strip(), *details]
+        details = [*self._about_the_waiver(verdict, checks), *details]
         attack, fpr = self.attack_and_fpr
         return GateResult(
             target=target,
@@ -112,11 +130,24 @@ class Gate(Settings):
             limit=limit,
             **(vars(estimate) if estimate else dict.fromkeys(["value", "low", "high"])),
             verdict=verdict,
-            verdict_if_served=decide(figure.served, limit, checks) if figure.served else None,
+            verdict_if_served=decide(figure.served, limit, checks, self.waiver) if figure.served else None,
             worst=figure.worst,
             headline=headline,
             details=details,
             failed_checks=[check for check in checks if not check.ok],
             topic=self.topic,
             read_weights=figure.read_weights,
+            waiver=self.waiver,
         )
+
+    def _about_the_waiver(self, verdict: Verdict, checks: list[Check]) -> list[str]:
+        if (waiver := self.waiver) is None or verdict == "pass":
+            return []
+        ceiling = self.unit.limit(waiver.up_to)
+        if verdict == "waived":
+            return [f"{waiver.owner} accepts this up to {ceiling}, until {waiver.until}. The reason: {waiver.reason}"]
+        if waiver.has_expired:
+            return [f"The waiver of {waiver.owner} ended on {waiver.until}."]
+        if not all(check.ok for check in checks):
+            return ["No waiver covers a failed health check."]
+        return [f"The waiver of {waiver.owner} holds only while the upper bound is at most {ceiling}."]

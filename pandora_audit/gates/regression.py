@@ -7,41 +7,47 @@ from pydantic import Field
 
 from pandora_audit.audit.health import attack_checks
 from pandora_audit.audit.results import Request, Results
-from pandora_audit.gates import baseline as baselines
-from pandora_audit.gates import wording
+from pandora_audit.gates import history, wording
 from pandora_audit.gates.base import Figure, Gate
-from pandora_audit.stats.estimate import largest
 
 
 class RegressionGate(Gate):
     metric = "regression"
     unit = wording.CHANGE
     baseline: str
-    margin: float = Field(default=0.05, gt=0, lt=1)
+    margin: float | None = Field(default=None, gt=0, lt=1)
+    """One margin for every figure, in place of those that suit each."""
 
     @property
     def limit(self) -> float:
-        return self.margin
+        return self.margin or history.AUC_MARGIN
 
     @property
     def request(self) -> Request:
-        return baselines.request_for(self.baseline)
+        return history.request_for(self.baseline)
 
     def anchored(self, folder: Path) -> Self:
         return self.model_copy(update={"baseline": str(folder / self.baseline)})
 
     def read(self, results: Results, other: Results | None) -> Figure:
         assert results.membership
-        changes = baselines.changes_since(self.baseline, results)
-        name = max(changes, key=lambda name: (changes[name].value, changes[name].high))
+        found = history.compare(self.baseline, results)
+        changes = {name: (rise.estimate, self.margin or rise.margin) for name, rise in found.rises.items()}
+
+        def severity(name: str) -> tuple[bool, bool, float, float]:
+            estimate, margin = changes[name]
+            return estimate.value >= margin, estimate.high >= margin, estimate.value / margin, estimate.high / margin
+
+        name = max(changes, key=severity)
         attacks = results.membership.attacks
         lacking = [attack for attack in attacks if f"{attack} AUC" not in changes]
         left_out = f" The baseline lacks {', '.join(lacking)}: write it again to compare those too." * bool(lacking)
         return Figure(
-            largest(changes.values()),
+            changes[name][0],
             f"the largest change from the baseline ({name})",
             [f"This model leaks more than the one recorded in {self.baseline}."],
-            [f"Compared on the same records, over {len(changes)} figures.{left_out}"],
+            [f"Compared on {found.shared:,} records that both hold, over {len(changes)} figures.{left_out}"],
             list(attack_checks(results.membership)),
             worst=name,
+            limit=round(changes[name][1], 4),
         )

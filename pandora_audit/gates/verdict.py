@@ -5,23 +5,30 @@ from typing import Literal
 
 from pandora_audit.attacks.registry import STRONGEST
 from pandora_audit.errors import printable
+from pandora_audit.gates.waiver import Waiver
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.support.stored import Check, Stored
 
-Verdict = Literal["pass", "fail", "inconclusive"]
+Verdict = Literal["pass", "waived", "fail", "inconclusive"]
+BLOCKING = ("fail", "inconclusive")
 Topic = Literal["membership", "extraction", "secrets", "canaries"]
 """The question that a gate helps to answer."""
 
 
-def decide(estimate: Estimate | None, limit: float, checks: Sequence[Check]) -> Verdict:
-    if estimate is not None and estimate.value >= limit:
-        return "fail"
-    return "pass" if estimate is not None and estimate.high < limit and all(c.ok for c in checks) else "inconclusive"
+def decide(estimate: Estimate | None, limit: float, checks: Sequence[Check], waiver: Waiver | None = None) -> Verdict:
+    if estimate is None:
+        return "inconclusive"
+    healthy = all(check.ok for check in checks)
+    if healthy and estimate.value < limit and estimate.high < limit:
+        return "pass"
+    if healthy and waiver and not waiver.has_expired and estimate.high <= waiver.up_to:
+        return "waived"
+    return "fail" if estimate.value >= limit else "inconclusive"
 
 
 def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    found = set(verdicts)
-    return "fail" if "fail" in found else "inconclusive" if "inconclusive" in found else "pass"
+    worst_first: tuple[Verdict, ...] = ("fail", "inconclusive", "waived")
+    return next(filter(set(verdicts).__contains__, worst_first), "pass")
 
 
 class GateResult(Stored):
@@ -46,6 +53,11 @@ class GateResult(Stored):
     topic: Topic | None = None
     read_weights: bool = False
     """Whether an attack on the weights went into the value."""
+    waiver: Waiver | None = None
+
+    @property
+    def blocks_release(self) -> bool:
+        return self.verdict in BLOCKING
 
     @property
     def explanation(self) -> list[str]:
@@ -65,7 +77,7 @@ class GateResult(Stored):
 def run_verdict(gates: Sequence[GateResult], *, complete: bool, all_gates: bool) -> Verdict | None:
     """Returns the verdict of a run. Only one that applied `all_gates` can pass; any other has None at best."""
     verdict = overall([*(gate.verdict for gate in gates), "pass" if complete else "inconclusive"])
-    return None if verdict == "pass" and not (gates and all_gates) else verdict
+    return None if verdict not in BLOCKING and not (gates and all_gates) else verdict
 
 
 class Clearance(Stored):

@@ -1,5 +1,6 @@
 """Figures in words that a reader who is no privacy researcher can act on."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -7,6 +8,8 @@ from fractions import Fraction
 from pandora_audit.audit.results import Counts
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.stats.power import MOST_RECORDS, Bound, records_needed
+
+_MOST_GROWTH = 10
 
 
 def percent(share: float) -> str:
@@ -36,6 +39,8 @@ class Unit:
 
     figure: Callable[[float], str]
     limit: Callable[[float], str] = "{:g}".format
+    most: float = 1
+    """The highest value that such a figure can have."""
 
     def bounded(self, estimate: Estimate) -> str:
         low, high = (self.figure(bound).removesuffix(" bits") for bound in (estimate.low, estimate.high))
@@ -45,8 +50,8 @@ class Unit:
 SHARE = Unit(percent, round_percent)
 AUC = Unit("{:.3f}".format)
 CHANGE = Unit("{:+.3f}".format)
-COUNT = Unit("{:,.0f}".format)
-BITS = Unit("{:.1f} bits".format, "{:g} bits".format)
+COUNT = Unit("{:,.0f}".format, most=math.inf)
+BITS = Unit("{:.1f} bits".format, "{:g} bits".format, most=10)
 
 
 def odds(share: float) -> str:
@@ -74,18 +79,24 @@ def more_records(bound: Bound, limit: float, members: Counts, holdout: Counts | 
     """Says which file needs about how many more records. `counted` members went into the figure."""
     known = holdout.independent if holdout else MOST_RECORDS
     needed = records_needed(bound, limit, counted, known)
-    if needed is None:
+    if needed is None or sum(needed) > _MOST_GROWTH * max(counted + (known if holdout else 0), 1000):
         return "The figure is so near the limit that more records are unlikely to settle it."
     wishes = []
     if needed[0] > counted:
         extra = round((needed[0] - counted) * members.audited / counted)
         where = "raise `max_members`" if members.distinct > members.sampled else f"in {members.source}"
-        wishes.append(f"{extra:,} more members ({where})")
+        wishes.append(f"{_roughly(extra)} more members ({where})")
     if holdout and needed[1] > known:
         extra = round((needed[1] - known) * holdout.audited / known)
         where = "raise `max_holdout`" if holdout.distinct > holdout.sampled else f"in {holdout.source}"
-        wishes.append(f"{extra:,} more holdout records ({where})")
+        wishes.append(f"{_roughly(extra)} more holdout records ({where})")
     return f"About {' and '.join(wishes)} should settle it."
+
+
+def _roughly(count: int) -> str:
+    """Returns a count rounded up to two significant digits."""
+    step = 10 ** max(0, len(str(count)) - 2)
+    return f"{-(-count // step) * step:,}"
 
 
 def outlook(bound: Bound, limit: float, unit: Unit, members: Counts, holdout: Counts | None, counted: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,6 +12,7 @@ lazy from torch import Tensor
 from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.decoding import Decoding
 from pandora_audit.models.token_stats import TokenStats
+from pandora_audit.records.distilled import Distilled
 from pandora_audit.records.recipe import Training
 from pandora_audit.stats.estimate import Floats, Ints
 from pandora_audit.support.cache import Cache
@@ -64,6 +66,7 @@ class Description:
     rounds: bool = False
     """Whether any of its arithmetic is in less than fp32."""
     training: Training = field(default_factory=Training)
+    distilled: Distilled | None = None
     training_loss: float | None = None
     folder_name: str | None = None
     host: str | None = None
@@ -253,3 +256,6 @@ class Tunable(Protocol):
 
         They start at the second token. NaN stands for a token in an opening that many sequences share.
         """
+
+    def save_student(self, lessons: Sequence[Lesson], fit: Fit, folder: Path) -> None:
+        """Fits a fresh adapter on the lessons, and writes it as peft would."""

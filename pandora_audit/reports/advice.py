@@ -1,46 +1,98 @@
-"""Next steps after a failure. Each follows from something that was measured."""
+"""Next steps after a failure. Each names a cause that was measured and, on a line of its own, a command to paste."""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from pandora_audit.gates.wording import percent
-from pandora_audit.models.interface import FULL_WEIGHTS
+from pandora_audit.errors import printable
+from pandora_audit.gates.wording import counted, percent
 from pandora_audit.reports.schema import Findings
 
+_MANY_COPIES = 0.01
 
-def next_steps(targets: list[Findings]) -> list[str]:
+
+@dataclass(frozen=True)
+class Arguments:
+    """How a command names what was audited, from the folder in which the run was started."""
+
+    target: str
+    member_files: list[str]
+    config: list[str]
+    """The flag that names the policy, if it was named."""
+    others: list[str]
+
+
+def next_steps(targets: list[Findings], arguments: Mapping[str, Arguments]) -> list[str]:
+    """A target that a conftest supplies has no `arguments`, and gets no command."""
     passing = [target.name for target in targets if target.clearance.verdict == "pass"]
     steps: dict[str, list[str]] = {}
     for target in targets:
         if target.clearance.verdict == "fail":
-            for step in _steps(target, passing, any(each.lora_rank for each in targets)):
+            for step in _steps(target, arguments.get(target.name), passing):
                 steps.setdefault(step, []).append(target.name)
-    look = ["See an exposed row or person on your own machine with `pandora-audit explain`."] if steps else []
-    return [f"{', '.join(names)}: {step}" for step, names in steps.items()] + look
+    return [f"{', '.join(names)}: {step}" for step, names in steps.items()]
 
 
-def _steps(target: Findings, passing: list[str], lora_tried: bool) -> Iterator[str]:
-    members, serving = target.members, target.clearance.serving
+def _steps(target: Findings, given: Arguments | None, passing: list[str]) -> Iterator[str]:
     if any(not check.ok for check in target.health):
         yield "Mend the failed health checks first: they may distort every figure."
-    if target.secrets and target.secrets.leaks:
-        yield "Remove or replace the recited kinds of secret in the training rows, and train again."
     if passing:
         yield f"Consider releasing {passing[-1]} instead, which passes. Compare their holdout loss."
-    if serving != "fail" and target.clearance.publishing == "fail":
+    if target.clearance.serving == "pass" and target.clearance.publishing == "fail":
         yield (
             "Only attacks on the weights broke a limit. Serve the model without publishing its weights, adapter or "
             'merged, and then gate with `access = "logits"`.'
         )
-    if copies := members.read - members.empty - members.distinct:
-        yield f"Remove duplicates, which leak first: {copies:,} rows ({percent(copies / members.read)}) repeat another."
-    if target.holdout_loss and target.base_holdout_loss and target.holdout_loss > target.base_holdout_loss:
-        yield "Train for fewer epochs or at a lower learning rate: the model is worse than its base on unseen records."
-    elif target.holdout_loss and target.member_loss and target.member_loss < 0.97 * target.holdout_loss:
-        yield (
-            f"Train for fewer epochs: loss is {target.member_loss:.2f} on members and {target.holdout_loss:.2f} on "
-            "unseen records. Audit the Trainer's output folder to see risk by epoch."
+    if (cause := _cause_in_the_data(target)) and not target.cleaned:
+        files = given.member_files if given else []
+        commands = [_command("clean", each, "--out", _beside(each), *given.config) for each in files] if given else []
+        yield f"{cause} Clean the data, and train again." + "".join(commands)
+    overfits = target.holdout_loss and target.base_holdout_loss and target.holdout_loss > target.base_holdout_loss
+    if overfits and not target.distilled:
+        fewer = "for fewer epochs, or " * ((target.epoch or 2) > 1)
+        yield f"The model is worse than its base on unseen records. Train {fewer}at a lower learning rate."
+    elif "fail" in (target.clearance.membership, target.clearance.extraction):
+        yield _against_single_rows(target, given)
+    if given and (row := _most_exposed(target)):
+        command = _command(
+            "explain", row.replace(" row ", ":"), f"--target={given.target}", *given.config, *given.others
         )
-    if serving == "fail" and (target.lora_rank or 0) > 8:
-        yield f"Try a LoRA rank below {target.lora_rank}, and audit again."
-    elif serving == "fail" and target.method == FULL_WEIGHTS and target.base and not lora_tried:
-        yield "If this is a full fine-tune, try LoRA, which tends to leak less through a served model, and audit both."
+        yield f"See what it gives of its most exposed row, on your own machine.{command}"
+
+
+def _cause_in_the_data(target: Findings) -> str | None:
+    members, recital = target.members, target.worst_extraction
+    if target.secrets and (leaks := target.secrets.leaks):
+        return f"It recites {counted(len(leaks), 'secret')}, one of which stands in {counted(leaks[0].repeats, 'row')}."
+    if recital and recital.repeated_extracted:
+        return f"It recites {recital.repeated_extracted:,} of the most repeated rows and passages."
+    copies = members.read - members.empty - members.distinct
+    if copies > _MANY_COPIES * members.read:
+        return f"Copies leak first, and {copies:,} rows ({percent(copies / members.read)}) repeat another."
+    return None
+
+
+def _against_single_rows(target: Findings, given: Arguments | None) -> str:
+    cause = "Training left a trace of single rows"
+    if target.member_loss and target.holdout_loss:
+        cause += f": loss is {target.member_loss:.2f} on members and {target.holdout_loss:.2f} on unseen records"
+    if target.distilled or not target.base:
+        return f"{cause}. Train with DP-SGD, as examples/dp_lora.py does, which is the one remedy with a guarantee."
+    if given is None or target.access == "text" or target.method == "served model":
+        return f"{cause}. Run `pandora-audit distil` on its weights, and audit the student."
+    out = f"--out={given.target.rstrip('/')}-student"
+    command = _command("distil", f"--target={given.target}", out, *given.config, *given.others)
+    return f"{cause}. Distil it, best with other text of the same kind as --text, and audit the student.{command}"
+
+
+def _most_exposed(target: Findings) -> str | None:
+    return next((row for person in target.people for row in person.rows), None)
+
+
+def _beside(file: str) -> str:
+    folder, slash, name = file.rpartition("/")
+    return f"{folder}{slash}clean-{name}"
+
+
+def _command(*words: str) -> str:
+    return "\n" + shlex.join(["pandora-audit", *map(printable, words)])

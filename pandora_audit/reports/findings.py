@@ -44,6 +44,8 @@ def describe(results: Results) -> Findings:
         exposure=exposure if isinstance(exposure, Exposure) else None,
         secrets=secrets if isinstance(secrets, Secrets) else None,
         people=people_at_risk(results),
+        distilled=model.distilled is not None,
+        cleaned=results.cleaned,
         hashes=results.hashes,
         settings=results.settings
         | {"dtype": model.dtype, "quantization": model.quantization, "device": records.device},

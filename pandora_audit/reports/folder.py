@@ -54,4 +54,4 @@ def _is_ours(path: Path) -> bool:
     except ValueError, RecursionError:
         return False
     known = isinstance(report, dict) and report.keys() <= Report.model_fields.keys()
-    return known and report.get("verdict", "") in ("pass", "fail", "inconclusive", None)
+    return known and report.get("verdict", "") in ("pass", "waived", "fail", "inconclusive", None)

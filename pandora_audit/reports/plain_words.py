@@ -8,8 +8,10 @@ from pandora_audit.gates.verdict import GateResult, Verdict
 from pandora_audit.gates.wording import counted, odds, percent, round_percent
 from pandora_audit.reports.schema import Findings, Report
 
+CAVEAT = "A pass is evidence against the attacks that were tried. It is not a guarantee."
 HEADLINES = {
-    "pass": "No leak above the agreed limits was found",
+    "pass": "No leak above the limits was found",
+    "waived": "Not within the limits: released only under a waiver",
     "fail": "Do not release: training data can leak",
     "inconclusive": "Not cleared for release: the audit could not decide",
     None: "Not cleared for release: this run did not apply its gates",
@@ -20,7 +22,13 @@ _ATTACKERS = {
     "logits": "can query the model and see its full scores for every possible next word",
     "weights": "has a copy of the model's weights",
 }
-_ANSWERS = {"fail": "Yes", "pass": "Not beyond the limit", "inconclusive": "Undecided"}
+_ANSWERS = {
+    "fail": "Yes",
+    "waived": "A risk that was accepted",
+    "pass": "Not beyond the limit",
+    "inconclusive": "Undecided",
+}
+_CONFOUNDING = ("blind", "files_are_not_swapped")
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,16 @@ def answers(report: Report, target: Findings) -> list[Answer]:
         details = replace(details, short="None came out")
     elif details.verdict == "fail" and target.secrets and target.secrets.people:
         details = replace(details, short=f"Yes, of {counted(target.secrets.people, 'person', 'people')}")
+    told = _answer(
+        "Can someone tell that a person's record was used?", used, membership, _membership(target, membership)
+    )
+    if used == "fail" and any(not check.ok and check.name in _CONFOUNDING for check in target.health):
+        doubt = "But the training records and the others differ in more than having been trained on, so the attacks "
+        doubt += "may be measuring that. Mend the failed health check, and audit again."
+        told = replace(told, short="Possibly: this test is unsound", lines=[*told.lines, doubt])
     return [
         details,
-        _answer("Can someone tell that a person's record was used?", used, membership, _membership(target, membership)),
+        told,
         _answer("Can they recover its words?", recovered, extraction, _extraction(target, extraction)),
     ]
 

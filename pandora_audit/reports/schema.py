@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pandora_audit.audit.results import Counts, Coverage, RecipeUsed
 from pandora_audit.canaries.results import Exposure
 from pandora_audit.extraction.secrets.results import Secrets
-from pandora_audit.gates.verdict import Clearance, GateResult, Verdict
+from pandora_audit.gates.verdict import BLOCKING, Clearance, GateResult, Verdict
 from pandora_audit.stats.estimate import Estimate
 from pandora_audit.support.settings import Access
 from pandora_audit.support.stored import Check, Stored
@@ -129,6 +129,9 @@ class Findings(Stored):
     secrets: Secrets | None = None
     people: list[PersonRisk] = []
     """The people who are most at risk."""
+    distilled: bool = False
+    cleaned: bool = False
+    """Whether `clean` wrote the members."""
 
     def with_more(self, other: Findings) -> Findings:
         """Returns these findings with those of a later test, or of another process that measured other figures."""
@@ -178,7 +181,7 @@ class Report(Stored):
     @property
     def blocks_release(self) -> bool:
         """Whether the run exits with 1."""
-        return self.verdict in ("fail", "inconclusive")
+        return self.verdict in BLOCKING
 
     def gates_of(self, target: Findings) -> list[GateResult]:
         return [gate for gate in self.gates if gate.target == target.name]

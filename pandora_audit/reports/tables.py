@@ -11,6 +11,7 @@ NOT_MEASURED = "not measured"
 def clearance(target: Findings) -> str:
     """Returns what the target's gates allow, in a few words."""
     words = {"pass": "within limits for {}", "fail": "over a limit for {}", "inconclusive": "undecided for {}"}
+    words["waived"] = "under a waiver for {}"
     uses = {"serving": target.clearance.serving, "publishing": target.clearance.publishing}
     if uses["serving"] == uses["publishing"]:
         uses = {"serving and for publishing": uses["serving"]}

@@ -6,6 +6,7 @@ import textwrap
 from pandora_audit.errors import printable
 from pandora_audit.reports import tables
 from pandora_audit.reports.coverage import coverage_lines
+from pandora_audit.reports.plain_words import CAVEAT
 from pandora_audit.reports.schema import Report
 
 
@@ -16,7 +17,10 @@ def aligned(table: tables.Table) -> list[str]:
 
 def render_terminal(report: Report, *, details: bool, width: int = 120) -> list[str]:
     """Returns lines to print. Without `details`, a gate gets one line, as pytest has printed the rest already."""
-    messages = [gate.message if details and gate.verdict != "pass" else gate.summary for gate in report.gates]
+    messages = [
+        gate.message if gate.verdict == "waived" or (details and gate.blocks_release) else gate.summary
+        for gate in report.gates
+    ]
     lines = [line for message in messages for line in message.split("\n")]
     lines += [f"INCONCLUSIVE  {problem}" for problem in report.problems]
     if report.targets:
@@ -33,7 +37,9 @@ def render_terminal(report: Report, *, details: bool, width: int = 120) -> list[
     prose = [f"For {', '.join(names)}: {note}" for note, names in notes.items()]
     prose += ["", "Next steps", *(f"- {step}" for step in report.next_steps)] if report.next_steps else []
     for paragraph in prose:
-        lines += textwrap.wrap(paragraph, max(width, 60), subsequent_indent="  ", break_on_hyphens=False) or [""]
+        words, *commands = paragraph.split("\n")  # a command stays on one line, so that it can be pasted
+        lines += textwrap.wrap(words, max(width, 60), subsequent_indent="  ", break_on_hyphens=False) or [""]
+        lines += [f"    {command}" for command in commands]
     covered: dict[tuple[str, ...], list[str]] = {}
     for target in report.targets:
         covered.setdefault(tuple(coverage_lines(target)), []).append(target.name)
@@ -54,14 +60,20 @@ def render_markdown(report: Report) -> str:
         items += [f"  - {_escaped(line)}" for line in gate.explanation if gate.verdict != "pass"]
     blocks.append("\n".join(items))
     if report.next_steps:
-        blocks += ["### Next steps", "\n".join(f"- {_escaped(step)}" for step in report.next_steps)]
+        blocks += ["### Next steps", *map(_markdown_step, report.next_steps)]
     for target in report.targets:
         secrets = tables.secrets(target.secrets) if target.secrets else []
         own = [tables.attacks(target), secrets, tables.people(target)[:6], tables.canaries(target)]
         blocks += [f"### {_escaped(target.name)}", _escaped(tables.recipe_note(target))]
         blocks += [_markdown_table(table) for table in own if len(table) > 1]
-    blocks.append("A pass is evidence against the attacks that were tried. It is not a guarantee.")
+    blocks += [CAVEAT] * (report.verdict == "pass")
     return "\n\n".join(blocks) + "\n"
+
+
+def _markdown_step(step: str) -> str:
+    """An indented block shows a command as it is, whatever it holds."""
+    words, *commands = step.split("\n")
+    return "\n\n".join([f"- {_escaped(words)}", *(f"      {printable(command)}" for command in commands)])
 
 
 def _markdown_table(table: tables.Table) -> str:

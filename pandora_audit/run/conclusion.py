@@ -65,7 +65,7 @@ def _report(
         gates=gates,
         problems=list(dict.fromkeys(problems)),
         targets=targets,
-        next_steps=next_steps(targets),
+        next_steps=next_steps(targets, {name: run.arguments(name) for name in run.sources}),
         created=datetime.datetime.now(datetime.UTC).replace(microsecond=0),
         versions=versions(),
         notes=list(dict.fromkeys(notes)),

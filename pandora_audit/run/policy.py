@@ -50,7 +50,7 @@ class Flags:
 
 
 def read_policy(flags: Flags, problems: Problems, root: Path | None = None) -> tuple[Policy, Path]:
-    """Returns the policy and its folder. Keys with problems are left out, so that the rest can still be checked."""
+    """Returns the policy and its path. Keys with problems are left out, so that the rest can still be checked."""
     path, table = _find(flags, root or flags.folder)
     where = os.path.relpath(path, flags.folder)
     try:
@@ -61,7 +61,7 @@ def read_policy(flags: Flags, problems: Problems, root: Path | None = None) -> t
         policy = Policy.model_validate({key: value for key, value in table.items() if key not in broken})
     if policy.target and policy.targets:
         problems.add(f"{where}: give `target` or [targets], not both.")
-    return policy if flags.gates else policy.model_copy(update={"gates": []}), path.parent
+    return policy if flags.gates else policy.model_copy(update={"gates": []}), path
 
 
 def _find(flags: Flags, root: Path) -> tuple[Path, dict[str, Any]]:

@@ -20,6 +20,8 @@ from pandora_audit.models.interface import Scoring
 from pandora_audit.models.registry import open_model, open_pair
 from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.records import Records
+from pandora_audit.records.sources import File
+from pandora_audit.reports.advice import Arguments
 from pandora_audit.run.loop import Task
 from pandora_audit.run.policy import Flags, read_policy
 from pandora_audit.run.targets import find_targets
@@ -37,7 +39,8 @@ class Run:
         self, flags: Flags, progress: Progress = silent, root: Path | None = None, ranks: Ranks | None = None
     ) -> None:
         self.flags, self.problems = flags, Problems()
-        self.policy, self.folder = read_policy(flags, self.problems, root)
+        self.policy, self.policy_path = read_policy(flags, self.problems, root)
+        self.folder = self.policy_path.parent
         self.sources = find_targets(flags, self.policy, self.folder, self.problems)
         """Each target's folder or hub name, by the target's name."""
         self.names = list(self.sources) or ["target"]
@@ -107,6 +110,22 @@ class Run:
             )
         options = options.model_copy(update={"revision": options.base_revision})
         return None, open_model(base, workspace, options=options) if base else None
+
+    def arguments(self, name: str) -> Arguments:
+        """Returns how another command names the same target and data."""
+        flags, source = self.flags, self.sources[name]
+        files = [
+            each.path for each in (self.members.sources if self.members is not None else ()) if isinstance(each, File)
+        ]
+        others = [f"--base={flags.base}"] * bool(flags.base)
+        others += [f"--{side}={each}" for side in ("members", "holdout") for each in getattr(flags, side)]
+        is_found = flags.config is None and self.folder == flags.folder
+        return Arguments(
+            os.path.relpath(source, flags.folder) if os.path.isabs(source) else source,
+            [os.path.relpath(path, flags.folder) for path in files],
+            [] if is_found else [f"--config={flags.config or os.path.relpath(self.policy_path, flags.folder)}"],
+            others,
+        )
 
     @cached_property
     def members(self) -> Records | None:

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -35,11 +36,14 @@ def write_together(contents: Mapping[Path, Content], *, private: Collection[Path
         raise
 
 
+def named_row(row: Any) -> Any:
+    """A bare string becomes a `text` row, and a bare list a `messages` row."""
+    return {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
+
+
 def json_lines(rows: Iterable[object]) -> Iterator[bytes]:
-    """Yields each row as a line of JSON. A bare string becomes a `text` row, and a bare list a `messages` row."""
     for row in rows:
-        named = {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
-        yield (json.dumps(named, ensure_ascii=False, default=str) + "\n").encode(errors="backslashreplace")
+        yield (json.dumps(named_row(row), ensure_ascii=False, default=str) + "\n").encode(errors="backslashreplace")
 
 
 def digest(*parts: object) -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from pandora_audit import Audit, GateError, NotMeasurableError
+from pandora_audit.errors import printable
 from pandora_audit.run.loop import Outcome, Task, run_task
 
 TASK_OUTCOME = pytest.StashKey[Outcome]()
@@ -16,5 +17,7 @@ def test_gate(request: pytest.FixtureRequest, privacy_audit: Audit, privacy_task
     if outcome.problem:
         raise NotMeasurableError(outcome.problem)
     for result in outcome.results:
-        if result.verdict != "pass":
+        if result.blocks_release:
             raise GateError(result)
+        if result.verdict == "waived":  # it exits with 0, and is never counted as passed
+            pytest.xfail(printable(result.summary))

@@ -5,22 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 from pandora_audit import InputError, Records
 from pandora_audit.canaries.canaries import Canaries
-from pandora_audit.cli.app import app
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.remedies.split import split
 from pandora_audit.support.files import write_together
 from tests import tiny
 from tests.records.test_sampling import chunks, sample
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def rows_of(name):
@@ -117,3 +109,17 @@ def test_half_of_a_pair_is_taken_back(tmp_path):
     with pytest.raises(IsADirectoryError):
         write_together({tmp_path / "first": "a", tmp_path / "second": blocking()})
     assert [path.name for path in tmp_path.iterdir()] == ["second"]
+
+
+def test_old_rows_keep_their_sides_when_the_data_grows(cli):
+    rows = tiny.texts(1320, 0, 12)
+    first = cli("split", tiny.write_rows(Path("all.jsonl"), rows[:1200]), "--holdout=100")
+    assert "tpr-0.01 below 5%: can fail, but will hardly pass" in first.output
+    before = [{row["text"] for row in rows_of(name)} for name in ("members.jsonl", "holdout.jsonl")]
+    twin = f"{min(before[1])} again"
+    tiny.write_rows(Path("all.jsonl"), [twin, *rows[::-1]])
+    assert "--previous" in cli("split", "all.jsonl").output
+    assert cli("split", "all.jsonl", "--previous=.").exit_code == 0
+    after = [{row["text"] for row in rows_of(name)} for name in ("members.jsonl", "holdout.jsonl")]
+    assert (before[0] < after[0], before[1] < after[1], twin in after[1]) == (True, True, True)
+    assert (len(after[0] | after[1]), len(after[1])) == (1321, pytest.approx(110, abs=1))

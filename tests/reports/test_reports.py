@@ -49,10 +49,10 @@ def test_the_page_is_one_inert_file_that_answers_in_plain_words(report):
         "record was used?",
         "recover its words?",
         "of your 60 rows",
-        "not a guarantee",
         "not tested",
     ):
         assert words in first_screen
+    assert "A pass is evidence" not in page
 
 
 def test_names_stay_text_in_markdown_and_the_terminal(report):

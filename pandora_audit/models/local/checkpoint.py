@@ -18,6 +18,7 @@ lazy from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_
 
 from pandora_audit.errors import InputError
 from pandora_audit.models.folders import holds_model, models_inside
+from pandora_audit.records.distilled import DISTILLED_FILE, Distilled
 from pandora_audit.records.recipe import RECIPE_FILE, Training
 from pandora_audit.support.cache import Cache
 from pandora_audit.support.files import digest, file_stamp
@@ -31,7 +32,7 @@ _FULL_WEIGHTS = ["model*.safetensors", "ft-model-*.safetensors"]  # the second i
 _INDEX = "model.safetensors.index.json"
 _FILES = [
     *_FULL_WEIGHTS, _INDEX, "adapter_model.safetensors", "*config.json", "*.py",
-    *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE, _TRAINER_STATE,
+    *_TOKENIZER_FILES, "merges.txt", "*tokens*.json", "chat_template.*", RECIPE_FILE, DISTILLED_FILE, _TRAINER_STATE,
 ]  # fmt: skip
 _FROM_MLX = "Run `mlx_lm.fuse --dequantize` on the model and its adapter, and audit the folder that it writes."
 _HUB_NAME = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -123,6 +124,11 @@ class Checkpoint:
     def training(self) -> Training:
         saved = self._json(RECIPE_FILE) if (self.folder / RECIPE_FILE).exists() else {}
         return Training.parse(saved, f"{self.name}/{RECIPE_FILE}")
+
+    @cached_property
+    def distilled(self) -> Distilled | None:
+        is_student = (self.folder / DISTILLED_FILE).exists()
+        return Distilled.parse(self._json(DISTILLED_FILE), f"{self.name}/{DISTILLED_FILE}") if is_student else None
 
     @property
     def epoch(self) -> float | None:

@@ -24,7 +24,7 @@ class GgufFile(Checkpoint):
 
     is_adapter = is_multimodal = False
     has_tokenizer = True
-    chat_template = None
+    chat_template = distilled = None
     training = Training()
     _trainer_state = {}
 

@@ -20,7 +20,7 @@ class Live:
     """A transformers or peft module. It answers the same questions as a `Checkpoint`."""
 
     module: Any
-    epoch = training_loss = None
+    epoch = training_loss = distilled = None
     training = Training()
 
     @property

@@ -1,8 +1,9 @@
 """Loads a checkpoint with the class that its trainer used, from local files alone."""
 
 import copy
+import io
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stderr
 from importlib.util import find_spec
 from typing import Any
 
@@ -30,7 +31,7 @@ def guarded_loading(spec: ModelSpec) -> Iterator[None]:
     """Keeps loading quiet, repeatable and free of downloaded code, and explains what goes wrong in it."""
     no_downloads = nullcontext() if spec.options.trust_remote_code else hub_kernels_refused()
     try:
-        with torch.random.fork_rng(devices=[]), _no_progress_bars(), no_downloads:
+        with torch.random.fork_rng(devices=[]), _no_progress_bars(spec), no_downloads:
             torch.default_generator.manual_seed(0)
             if isinstance(spec.source, Checkpoint):
                 refuse_stale_recipe(spec.source)
@@ -142,11 +143,13 @@ def _take_quantized_layers(base: Any, target: Any) -> None:
 
 
 @contextmanager
-def _no_progress_bars() -> Iterator[None]:
+def _no_progress_bars(spec: ModelSpec) -> Iterator[None]:
+    """transformers' switch does not reach the bar of its GGUF reader."""
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        yield
+        with redirect_stderr(io.StringIO()) if isinstance(spec.source, GgufFile) else nullcontext():
+            yield
     finally:
         if shown:
             logging.enable_progress_bar()

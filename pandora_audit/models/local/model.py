@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ lazy from pandora_audit.models.local import (
     scoring,
     sizes,
     student,
+    student_files,
     update_gradients,
 )
 lazy from pandora_audit.models.local import updates as differences
@@ -142,6 +143,7 @@ class Model(Scoring):
             quantization_scheme=spec.quantization_scheme,
             rounds=self._rounds(),
             training=spec.source.training,
+            distilled=spec.source.distilled,
             training_loss=spec.source.training_loss,
             folder_name=PurePath(self.name).name or self.name if isinstance(spec.source, Checkpoint) else None,
             default_base=spec.base or adapter.get("base_model_name_or_path") or None,
@@ -234,6 +236,11 @@ class Model(Scoring):
     def imitate(self, lessons: Sequence[Lesson], sequences: Sequence[Ints], fit: Fit) -> list[Floats]:
         with self.network.running(gradients=True) as network:
             return student.imitate(network, lessons, sequences, fit)
+
+    def save_student(self, lessons: Sequence[Lesson], fit: Fit, folder: Path) -> None:
+        name = os.path.abspath(self.spec.name) if os.path.exists(self.spec.name) else self.spec.name
+        with self.network.running(gradients=True) as network:
+            student_files.save_adapter(network, student.fitted(network, lessons, fit), folder, name)
 
 
 def _reduced_matmuls() -> list[str]:

@@ -6,7 +6,7 @@ is scaled by the size of its inputs and by its effect on the output, so that one
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -61,7 +61,7 @@ class _Step:
 
 
 @dataclass(frozen=True, repr=False)
-class _Adapter:
+class Adapter:
     """Adds `scale * B A x` to a layer's output."""
 
     a: Tensor
@@ -77,20 +77,35 @@ def imitate(network: Network, lessons: Sequence[Lesson], sequences: Sequence[Int
     """Returns the fitted student's log-probabilities of each sequence. Call it inside `network.running`."""
     taught = [ids[: places[-1] + 1] for ids, places in (each.span for each in lessons)]
     openings = _openings(network, [*taught, *sequences])
-    rng = np.random.default_rng(fit.seed)
-    steps = [step for _ in range(fit.epochs) for step in _steps(network, lessons, openings[: len(lessons)], rng)]
-    adapters = _new_adapters(network, steps[:_GAUGE_STEPS], fit)
-    done, total = 0, 2 * len(lessons) * fit.epochs + len(sequences)  # a lesson goes forward and backward
+    fitting = 2 * len(lessons) * fit.epochs  # a lesson goes forward and backward
+    fit_with_scoring = replace(fit, progress=lambda done, _: fit.progress(done, fitting + len(sequences)))
+    found = {}
+    with _applied(network, fitted(network, lessons, fit_with_scoring, openings[: len(lessons)])):
+        for index, log_probs in _scored(network, sequences, openings[len(lessons) :]):
+            found[index] = log_probs
+            fit.progress(fitting + len(found), fitting + len(sequences))
+    return [found[index] for index in range(len(sequences))]
+
+
+def fitted(
+    network: Network, lessons: Sequence[Lesson], fit: Fit, openings: Sequence[_Opening] = ()
+) -> dict[str, Adapter]:
+    """Returns the student's adapters by layer. With no `openings`, they are fitted to act on every token."""
+    rng, openings = np.random.default_rng(fit.seed), openings or [_Opening()] * len(lessons)
+    steps = [step for _ in range(fit.epochs) for step in _steps(network, lessons, openings, rng)]
+    adapters, done = _new_adapters(network, steps[:_GAUGE_STEPS], fit), 0
+    with _applied(network, adapters):
+        for step in _fitting(network, list(adapters.values()), steps, fit.shift):
+            fit.progress(done := done + 2 * len(step.spans), 2 * len(lessons) * fit.epochs)
+    return adapters
+
+
+@contextmanager
+def _applied(network: Network, adapters: dict[str, Adapter]) -> Iterator[None]:
     with ExitStack() as stack:
         for name, adapter in adapters.items():
             stack.enter_context(network.layers[name].register_forward_hook(adapter))
-        for step in _fitting(network, list(adapters.values()), steps, fit.shift):
-            fit.progress(done := done + 2 * len(step.spans), total)
-        found = {}
-        for index, log_probs in _scored(network, sequences, openings[len(lessons) :]):
-            found[index] = log_probs
-            fit.progress(done + len(found), total)
-    return [found[index] for index in range(len(sequences))]
+        yield
 
 
 @torch.no_grad()
@@ -122,7 +137,7 @@ def _steps(
     return [steps[index] for index in rng.permutation(len(steps))]
 
 
-def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[str, _Adapter]:
+def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[str, Adapter]:
     """Returns adapters that add nothing yet, scaled so that a random B of size 1 would shift the output by `shift`."""
     generator = torch.Generator().manual_seed(fit.seed)
 
@@ -143,7 +158,7 @@ def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[st
         (inputs, outputs), device = widths(network.layers[name]), squares[name][0].device
         a = torch.randn(RANK, inputs, generator=generator).to(device).requires_grad_()
         b = torch.zeros(outputs, RANK, device=device, requires_grad=True)
-        adapters[name] = _Adapter(a, b, fit.shift / (max(size, least) * RANK * len(sizes)) ** 0.5)
+        adapters[name] = Adapter(a, b, fit.shift / (max(size, least) * RANK * len(sizes)) ** 0.5)
     return adapters
 
 
@@ -170,7 +185,7 @@ def _gauging(network: Network) -> Iterator[dict[str, list[Any]]]:
         yield squares
 
 
-def _fitting(network: Network, adapters: list[_Adapter], steps: Sequence[_Step], shift: float) -> Iterator[_Step]:
+def _fitting(network: Network, adapters: list[Adapter], steps: Sequence[_Step], shift: float) -> Iterator[_Step]:
     """Yields each step once Adam has taken it."""
     weights = [weight for each in adapters for weight in (each.a, each.b)]
     optimizer = torch.optim.Adam(weights, betas=_BETAS, eps=1e-20, fused=True)

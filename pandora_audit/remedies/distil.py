@@ -1,0 +1,153 @@
+"""Fits a fresh adapter to imitate a target on other text (Shejwalkar and Houmansadr 2021).
+
+The student learns what the target knows of the kind of text. It never sees a training row, and so learns little of any.
+"""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from pandora_audit.attacks.mimic import lessons_of
+from pandora_audit.audit.audit import Audit
+from pandora_audit.audit.prepare import encode
+from pandora_audit.audit.readings import plausible_encoders
+from pandora_audit.errors import InputError
+from pandora_audit.models.decoding import Decoding
+from pandora_audit.models.evidence import ModelPair
+from pandora_audit.models.interface import Fit, Generating, Tunable
+from pandora_audit.models.registry import open_model
+from pandora_audit.records.distilled import DISTILLED_FILE, Distilled
+from pandora_audit.records.encoding import Encoder
+from pandora_audit.records.recipe import RECIPE_FILE, Training
+from pandora_audit.records.record import Record
+from pandora_audit.records.records import Records
+from pandora_audit.records.sample import draw
+from pandora_audit.records.survey import FEWEST_TEMPLATE_ROWS, TEMPLATE_SHARE
+from pandora_audit.records.tokens import Selection, Tokens
+from pandora_audit.remedies.screening import touches
+from pandora_audit.stats.estimate import Ints
+from pandora_audit.support.secrecy import guarded
+
+_SAMPLER = Decoding(repetition_penalty=1, temperature=1, top_k=512, top_p=1, typical_p=1)
+_LONGEST_GENERATED = 512
+_FEWEST_TEXTS = 10
+_LOSS_RECORDS = 300
+
+
+@dataclass(frozen=True)
+class Distillation:
+    used: int
+    screened_out: int
+    losses: tuple[float, float, float] | None
+    """The holdout loss of the base, the target and the student."""
+
+    @property
+    def gain_kept(self) -> float | None:
+        """The share of the target's gain over the base that the student has too, if the target has any."""
+        base, target, student = self.losses or (0, 0, 0)
+        return (base - student) / (base - target) if target < base else None
+
+
+@guarded
+def distil(
+    audit: Audit, text: Records | None, out: Path, *, rows: int, epochs: int, screened: bool = True
+) -> Distillation:
+    """Writes the student of the audit's target to `out`. Unless `screened`, the audit's members are `text` itself."""
+    inputs, models = audit.inputs, audit.inputs.models
+    if (
+        not isinstance(base := models.base, Tunable)
+        or base.describe().folder_name is None
+        or base.describe().default_base
+    ):
+        raise InputError("A student needs the folder or hub name of the full model beneath the target. Set `base`.")
+    if len(models.foreign(base)):
+        raise InputError("The target has tokens that its base lacks, which an adapter on that base cannot learn.")
+    encoder = plausible_encoders(inputs, audit.prepared)[0]
+    if text is None:
+        records, tokens = _generated(
+            models, [each.tokens for each in encode(audit.prepared.sample.members, encoder)], rows
+        )
+    else:
+        drawn = draw(text, None, inputs.recipe, max_members=rows, max_holdout=0, seed=models.seed).members
+        encoded = encode(drawn, encoder)
+        records, tokens = [each.record for each in encoded], [each.tokens for each in encoded]
+
+    private = np.zeros(len(records), bool)
+    for side in (inputs.members, inputs.holdout) if screened else (inputs.holdout,):
+        if side is not None:
+            private |= touches(records, side, inputs.recipe, inputs.options.secrets, models.target.tokenizer)
+    kept = np.flatnonzero(~private).tolist()
+    if len(kept) < _FEWEST_TEXTS:
+        raise InputError(
+            f"Only {len(kept):,} of {len(records):,} texts are free of the training rows, the holdout and their "
+            "secrets. Give other text with --text. If the target recites its rows, `clean` them and train again."
+        )
+
+    evidence = models.evidence([tokens[index] for index in kept], Selection("all"))
+    progress = partial(models.workspace.progress, f"Distilling {models.target.name}")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
+        (folder := Path(temporary, "student")).mkdir()
+        base.save_student(lessons_of(evidence), Fit(max(evidence.shift, 1e-6), epochs, models.seed, progress), folder)
+        models.target.tokenizer.save_pretrained(folder)
+        used = Distilled.of((records[index].full_text for index in kept), generated=text is None)
+        (folder / DISTILLED_FILE).write_text(used.model_dump_json())
+        if (recipe := models.target.describe().training.data).model_dump(exclude_defaults=True):
+            (folder / RECIPE_FILE).write_text(Training(format=1, data=recipe).model_dump_json(exclude_unset=True))
+        os.rename(folder, out)
+    return Distillation(len(kept), len(records) - len(kept), _holdout_losses(audit, encoder, out))
+
+
+def _generated(models: ModelPair, members: Sequence[Tokens], rows: int) -> tuple[list[Record], list[Tokens]]:
+    """Samples the target after the openings that many members share, for as long as members go on."""
+    target, rng = models.target, np.random.default_rng(models.seed)
+    if not isinstance(target, Generating):
+        raise InputError(f"We cannot sample from {target.name}. Give other text with --text.")
+    openings = _common_openings([each.sequence for each in members])
+    chosen = rng.integers(len(members), size=rows).tolist()
+    prefixes = [openings[index] for index in chosen]
+    longest = min(models.context_length or _LONGEST_GENERATED, _LONGEST_GENERATED + max(map(len, prefixes)))
+    lengths = [max(1, min(len(members[index].sequence), longest) - len(openings[index])) for index in chosen]
+    found: dict[int, Tokens] = {}
+    for row, drawn in target.generate(_SAMPLER, prefixes, lengths, 1, rng):
+        ids = np.concatenate([prefixes[row], drawn[0]])
+        found[row] = Tokens.continuing(ids[:1], ids[1:])
+        models.workspace.progress("Generating text", len(found), rows)
+    tokens = [found[row] for row in range(rows)]
+    texts = target.tokenizer.batch_decode([each.ids.tolist() for each in tokens], skip_special_tokens=True)
+    return [Record("generated", row, "text", {"text": text}) for row, text in enumerate(texts, 1)], tokens
+
+
+def _common_openings(sequences: Sequence[Ints]) -> list[Ints]:
+    """Returns each sequence's first token, and then as many more as a template's worth of the others begin with."""
+    lengths, many = [1] * len(sequences), max(TEMPLATE_SHARE * len(sequences), FEWEST_TEMPLATE_ROWS)
+    growing = list(range(len(sequences)))
+    while starts := {
+        row: sequences[row][: lengths[row] + 1].tobytes() for row in growing if len(sequences[row]) > lengths[row] + 1
+    }:
+        counts = Counter(starts.values())
+        growing = [row for row, start in starts.items() if counts[start] >= many]
+        for row in growing:
+            lengths[row] += 1
+    return [ids[:length] for ids, length in zip(sequences, lengths, strict=True)]
+
+
+def _holdout_losses(audit: Audit, encoder: Encoder, student: Path) -> tuple[float, float, float] | None:
+    models, selection = audit.inputs.models, Selection("all" if audit.inputs.recipe.loss == "all" else "reply")
+    held = [
+        each.tokens for each in encode(audit.prepared.sample.holdout, encoder) if len(selection.places(each.tokens))
+    ]
+    if not (held := held[:_LOSS_RECORDS]):
+        return None
+    taught = replace(models, target=open_model(student, models.workspace, options=models.options, base=models.base))
+    before, after = (each.evidence(held, selection) for each in (models, taught))
+    base, target, learned = (
+        float(np.mean([each.loss for each in side])) for side in (before.base, before.target, after.target)
+    )
+    return base, target, learned
