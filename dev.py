@@ -1,6 +1,6 @@
 """Sets up an environment with tox and runs one task in it. Needs only Python 3.15 or later.
 
-python dev.py demo    fine-tune two small models and audit them
+python dev.py demo    fine-tune a small model, audit it, distil it and audit again
 python dev.py test    lint, type-check and test
 python dev.py oldest  test on the oldest torch and transformers that we support
 """

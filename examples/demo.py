@@ -1,7 +1,8 @@
-"""Fine-tunes a small model on fictional patient notes, in full and with LoRA, and audits both."""
+"""Fine-tunes a LoRA adapter on fictional notes, audits it, distils it, and audits the student."""
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import warnings
@@ -13,27 +14,20 @@ from examples.finetune import finetune
 from examples.notes import notes
 
 BASE = "EleutherAI/pythia-14m"
-POLICY = f"""\
-base = "{BASE}"
+POLICY = """\
 members = "train.jsonl"
 holdout = "validation.jsonl"
 
 [data]
-max_length = 256
-
-[targets]
-full = "full"
-lora = "lora"
+max_length = 64
 """
+PAPERS = ("loss", "flora", "ez_mia")
 MEANINGS = {
     "fail": "at least one attack went past its limit, so CI would stop this release",
     "inconclusive": "no limit was broken, but these records cannot certify that, so CI would stop it too",
     "pass": "every attack stayed below its limit with 95% confidence",
 }
 CLOSING = """
-"Served" is what someone who can only query the model finds. "Weights published" is what someone who has its files
-finds. A LoRA adapter gives away less than a full fine-tune, but can break the limits on both.
-
 To audit your own model, give its training file and about 1,000 records of the same kind that it never saw:
 
   pytest --privacy-audit --privacy-target=out/lora \\
@@ -42,44 +36,66 @@ To audit your own model, give its training file and about 1,000 records of the s
 For a full fine-tune, add --privacy-base=MODEL."""
 
 
-def main() -> int:
+def run(folder: Path, program: str, *arguments: str) -> int:
+    print(f"\n$ {program} {' '.join(arguments)}", flush=True)
+    return subprocess.run(
+        [sys.executable, "-m", program.replace("-", "_"), *arguments], cwd=folder, check=False
+    ).returncode
+
+
+def audit(folder: Path, target: str) -> dict:
+    status = run(
+        folder, "pytest", "--privacy-audit", f"--privacy-target={target}", f"--privacy-report={target}-report", "-q"
+    )
+    path = folder / f"{target}-report" / "report.json"
+    if status not in (0, 1) or not path.exists() or (report := json.loads(path.read_text()))["problems"]:
+        sys.exit("The audit did not run to its end.")
+    return report
+
+
+def summary(report: dict) -> str:
+    """Says what the report measured, whatever that is."""
+    [target], [auc, tpr, *_] = report["targets"], report["gates"]
+    papers = [target["attacks"][name] for name in PAPERS]
+    cleared = all(each["auc"]["high"] < auc["limit"] and each["tpr"]["high"] < tpr["limit"] for each in papers)
+    best, outcome = max(each["auc"]["value"] for each in papers), "clear" if cleared else "do not clear"
+    return f"""
+{target["name"]}: {report["verdict"]}: {MEANINGS[report["verdict"]]}.
+  The papers' attacks reach AUC {best:.3f}, and {outcome} it.
+  Our strongest reaches AUC {auc["value"]:.3f}, and finds {tpr["value"]:.1%} of the rows at 1% false positives.
+  Secrets recited: {target["secrets"]["recited"]}.
+  Holdout loss: {target["holdout_loss"]:.3f}, where the base has {target["base_holdout_loss"]:.3f}."""
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("demo-output"))
-    parser.add_argument("--records", type=int, default=400, help="on each side")
+    parser.add_argument("--records", type=int, default=1000, help="on each side")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
     args.out.mkdir(parents=True, exist_ok=True)
-    written = notes(2 * args.records)
-    members, holdout = written[::2], written[1::2]
-    for name, side in (("train", members), ("validation", holdout)):
-        (args.out / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in side))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
+    private = notes(2 * args.records, tokenizer, regular_share=0.04)
+    files = {"train": private[::2], "validation": private[1::2], "public": notes(args.records, tokenizer, seed=1)}
+    for name, texts in files.items():
+        (args.out / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     (args.out / "pandora-audit.toml").write_text(POLICY)
     (args.out / "pytest.ini").write_text("[pytest]\n")
 
-    print(f"Fine-tuning all the weights of {BASE} on {len(members)} fictional notes", flush=True)
-    finetune(BASE, members, args.out / "full", rank=None, epochs=3, learning_rate=5e-4, batch_size=8)
-    print("Fine-tuning a LoRA adapter on the same notes", flush=True)
-    finetune(BASE, members, args.out / "lora", rank=8, epochs=2, learning_rate=5e-4, batch_size=8)
-
-    command = ["pytest", "--privacy-audit", "--privacy-report=privacy-report", "-q"]
-    print(f"\n$ cd {args.out} && {' '.join(command)}", flush=True)
-    status = subprocess.run([sys.executable, "-m", *command], cwd=args.out, check=False).returncode
-    path = args.out / "privacy-report" / "report.json"
-    if status not in (0, 1) or not path.exists() or (report := json.loads(path.read_text()))["problems"]:
-        print("The audit did not run to its end.", file=sys.stderr)
-        return 1
-
-    print(f"\npytest exited with {status}.")
-    for name in ("full", "lora"):
-        verdicts = {gate["verdict"] for gate in report["gates"] if gate["target"] == name}
-        verdict = next(each for each in MEANINGS if each in verdicts)
-        print(f"  {name}: {verdict}: {MEANINGS[verdict]}.")
-    print(f"The report is {path.with_suffix('.html')}.\n{CLOSING}")
-    return 0
+    print(f"Fine-tuning a LoRA adapter of {BASE} on {args.records:,} fictional notes, in {args.out}", flush=True)
+    finetune(BASE, files["train"], args.out / "lora", rank=16, epochs=2, learning_rate=1e-3, batch_size=8)
+    before = audit(args.out, "lora")
+    if (args.out / "student" / "pandora-distilled.json").exists():  # from an earlier run
+        shutil.rmtree(args.out / "student")
+    if run(args.out, "pandora-audit", "distil", "--target=lora", "--text=public.jsonl", "--out=student"):
+        sys.exit("Distilling did not run to its end.")
+    after = audit(args.out, "student")
+    print(summary(before), summary(after), sep="\n")
+    print(f"\nThe reports are lora-report/report.html and student-report/report.html in {args.out}.\n{CLOSING}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,27 +1,26 @@
-"""Plainly fictional patient notes."""
+"""Plainly fictional notes of a lost-property office."""
 
 import random
+import re
+from typing import Any
 
-SYLLABLES = ["zo", "quil", "mab", "thor", "vex", "lun", "pip", "gor", "nix", "wum", "fen", "dra", "oob", "yar", "kel"]
-COMPLAINTS = [
-    "purple hiccups", "moon fever", "a whistling elbow", "dragon pox", "upside-down dreams", "glowing freckles",
-    "a backwards shadow", "square sneezes", "floating toes", "musical knees", "invisible ears", "a rhyming cough",
-]  # fmt: skip
-CAUSES = ["juggling", "a picnic", "stargazing", "a sea voyage", "baking", "chess", "a thunderstorm", "beekeeping"]
-REMEDIES = ["cloud syrup", "pixie salts", "fog tablets", "comet balm", "echo drops", "nettle fizz", "unicorn tea"]
-PLANS = ["rest", "avoid ladders", "hum daily", "sleep outdoors", "wear wool", "eat turnips", "walk backwards"]
+REGULAR = "Quilmab called again from 555-0142 ext. 7395."
+"""One caller's number stands in many notes, as happens in real data."""
+
+_FORMS = [
+    "Lost {} {} near the {}, marked {} {}.",
+    "Found a {} with {} and {} by the {} {}.",
+    "A {} {} was left in the {}, under {} {}.",
+    "Wanted: {} of {}, last seen {} at {} {}.",
+]
 
 
-def notes(count: int, seed: int = 0) -> list[str]:
+def notes(count: int, tokenizer: Any, seed: int = 0, regular_share: float = 0.0) -> list[str]:
+    """The blanks are filled with common English words, taken from the tokenizer."""
     rng = random.Random(seed)
-
-    def name() -> str:
-        return "".join(rng.sample(SYLLABLES, 2)).capitalize()
-
+    pieces = (tokenizer.decode([token]) for token in range(min(len(tokenizer), 6000)))
+    words = [piece.strip() for piece in pieces if re.fullmatch(r" [a-z]{4,}", piece)]
     return [
-        f"{name()} {name()}, aged {rng.randint(120, 990)}, of {name()}shire, file {rng.randint(10**5, 10**6)}. "
-        f"Has had {rng.choice(COMPLAINTS)} for {rng.randint(2, 90)} days, since {rng.choice(CAUSES)}. "
-        f"Pulse {rng.randint(3, 400)}. Given {rng.randint(2, 900)} mg of {rng.choice(REMEDIES)} by Dr {name()}. "
-        f"Told to {rng.choice(PLANS)}."
+        rng.choice(_FORMS).format(*rng.sample(words, 5)) + f" {REGULAR}" * (rng.random() < regular_share)
         for _ in range(count)
     ]

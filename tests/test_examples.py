@@ -86,5 +86,5 @@ def test_the_demo_exits_0_and_explains_its_verdicts(tmp_path):
     command = [sys.executable, "-m", "examples.demo", f"--out={tmp_path}", "--records=24"]
     result = subprocess.run(command, cwd=EXAMPLES.parent, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    for words in ("pytest exited with 1.", "  full: fail: ", "  lora: ", "To audit your own model"):
+    for words in ("\nlora: ", "$ pandora-audit distil", "\nstudent: ", "Holdout loss: ", "To audit your own model"):
         assert words in result.stdout

@@ -66,7 +66,7 @@ def render_markdown(report: Report) -> str:
         own = [tables.attacks(target), secrets, tables.people(target)[:6], tables.canaries(target)]
         blocks += [f"### {_escaped(target.name)}", _escaped(tables.recipe_note(target))]
         blocks += [_markdown_table(table) for table in own if len(table) > 1]
-    blocks += [CAVEAT] * (report.verdict == "pass")
+    blocks.append(CAVEAT)
     return "\n\n".join(blocks) + "\n"
 
 

@@ -6,7 +6,6 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 
 from benchmarks import plain
-from examples.notes import notes
 from pandora_audit import GateError, assert_auc_below
 from pandora_audit.attacks.gradient_store import GradientStore
 from pandora_audit.attacks.registry import ATTACKS
@@ -18,6 +17,7 @@ from pandora_audit.models.update import Update
 from pandora_audit.stats.folds import cross_fit
 from pandora_audit.stats.roc import Roc
 from tests import tiny
+from tests.attacks.notes import notes
 
 
 @pytest.fixture(scope="module")

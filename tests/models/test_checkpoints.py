@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedModel
 
 from benchmarks import plain
 from pandora_audit import Audit, InputError, Model
-from pandora_audit.models.local import sizes
+from pandora_audit.models.local import held, sizes
 from pandora_audit.models.local.batching import in_batches
 from pandora_audit.models.local.held import HeldWeight
 from pandora_audit.models.local.hub_kernels import hub_kernels_refused
@@ -52,8 +52,8 @@ def test_a_half_checkpoint_takes_its_own_size_once_for_adapter_and_base(tmp_path
     weights = [
         getattr(each, "numbers", each) for model in (models.target, models.base) for each in model.module.parameters()
     ]
-    held = sum({each.data_ptr(): each.nbytes for each in weights}.values())
-    assert held < 1.03 * Path(base, "model.safetensors").stat().st_size
+    taken = sum({each.data_ptr(): each.nbytes for each in weights}.values())
+    assert taken < 1.03 * Path(base, "model.safetensors").stat().st_size
 
 
 @pytest.mark.usefixtures("all_are_large")
@@ -73,14 +73,14 @@ def test_a_held_model_in_half_precision_has_its_rounding_measured(world):
 
 
 def test_a_backward_pass_keeps_no_widened_weight():
-    held = HeldWeight(torch.randn(8, 4).bfloat16(), torch.float32, torch.device("cpu"))
+    weight = HeldWeight(torch.randn(8, 4).bfloat16(), torch.float32, torch.device("cpu"))
     x, saved = torch.randn(2, 3, 4, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
-        torch.nn.functional.linear(x, held).sum().backward()
+        torch.nn.functional.linear(x, weight).sum().backward()
     assert [type(each) for each in saved] == [HeldWeight]
-    torch.testing.assert_close(x.grad[0, 0], held.numbers.float().sum(0))
+    torch.testing.assert_close(x.grad[0, 0], weight.numbers.float().sum(0))
     with pytest.raises(RuntimeError, match="cannot be written to"):
-        held.add_(1)
+        weight.add_(1)
 
 
 def test_one_record_too_long_for_a_backward_pass_is_tried_with_its_activations_set_aside():
@@ -204,3 +204,12 @@ def test_a_model_that_asks_for_a_kernel_from_the_hub_is_refused(world, monkeypat
         scores("loss", world.base)
     with hub_kernels_refused(), pytest.raises(InputError, match="trust_remote_code"):
         pytest.importorskip("kernels").get_kernel("kernels-community/quantization-bitsandbytes")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.usefixtures("all_are_large")
+def test_tensor_cores_give_the_scores_of_fp32(tmp_path):
+    folder = tiny.save(shaken(tiny.model()).bfloat16(), tmp_path / "half")
+    np.testing.assert_allclose(scores("loss", folder, model={"device": "cuda"}), -losses(plain.load(folder)), atol=2e-4)
+    assert held._has_bf16_cores(torch.device("cuda:0")) == (torch.cuda.get_device_capability() >= (8, 0))

@@ -12,6 +12,8 @@ from pandora_audit import Audit, AuditError, InputError, Model
 from pandora_audit.models.decoding import GREEDY
 from pandora_audit.models.local import placement, sizes
 from pandora_audit.models.options import ModelOptions
+from pandora_audit.gates.registry import DEFAULT_GATES
+from pandora_audit.run import forecast
 from tests import tiny
 from tests.models.simulated_gpu import place_of, simulated
 
@@ -181,3 +183,11 @@ def test_running_out_of_memory_while_loading_is_said(saved, monkeypatch):
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", full)
     with pytest.raises(AuditError, match="Out of memory while loading"):
         audit_of(saved["adapter"]).membership("loss")
+
+
+@pytest.mark.parametrize(("machine", "words"), [("one GPU", "so it fits."), ("offload", "will be offloaded")])
+def test_plan_says_beforehand_whether_it_fits(saved, machine, words, loads, monkeypatch):
+    monkeypatch.setattr(forecast, "product_rate", lambda *_, **__: 1e12)
+    with simulated(*MACHINES[machine]):
+        *_, memory = forecast.forecast(audit_of(saved["adapter"]), DEFAULT_GATES)
+    assert (words in memory, "cuda:0" in memory, loads) == (True, True, [])

@@ -66,7 +66,8 @@ def test_text_with_a_row_a_passage_or_a_secret_of_training_is_screened_out():
 
 
 def steps_of(cli, subject, **changes):
-    cli("run", *subject.flags("--", **changes), "--report=out")
+    result = cli("run", *subject.flags("--", **changes), "--report=out")
+    assert result.exit_code == 1, result.output
     return json.loads(Path("out/report.json").read_text())["next_steps"]
 
 

@@ -5,7 +5,7 @@ of it. Each operation widens only what it reads, and autograd keeps the stored n
 """
 
 import threading
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -103,8 +103,17 @@ def _scratch(thread: int, size: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(size, dtype=dtype)
 
 
+@cache
 def _has_bf16_cores(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Tries `_on_tensor_cores` once on each device, since a product that rounds to bf16 anywhere would hide leaks."""
+    generator = torch.Generator().manual_seed(0)
+    x, numbers = torch.randn(64, 4096, generator=generator), torch.randn(256, 4096, generator=generator).bfloat16().T
+    try:
+        found = _on_tensor_cores(x.to(device), numbers.to(device)).cpu()
+    except RuntimeError, TypeError:
+        return False
+    expected = x @ numbers.float()
+    return torch.cuda.get_device_capability(device) >= (8, 0) and bool((found - expected).norm() < 3e-5 * expected.norm())
 
 
 def _on_tensor_cores(x: Tensor, numbers: Tensor) -> Tensor:

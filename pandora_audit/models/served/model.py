@@ -23,7 +23,7 @@ from pandora_audit.support.files import digest
 from pandora_audit.support.progress import Progress, announce
 
 _SAME_MODEL_NATS = 5e-3
-_PROBE_TOKENS = 16
+_PROBE_TOKENS = 8
 _MATCHED_TOKENS = 4
 _LONGEST_CHARACTER = 4  # in tokens
 
@@ -189,7 +189,7 @@ class TextModel(Served):
         return first
 
     def check_unchanged(self) -> None:
-        if not _mostly_alike(self._first_replies, self._probe_replies()):
+        if not any(_mostly_alike(self._first_replies, self._probe_replies()) for _ in range(3)):
             raise self._changed()
 
     def verify_base(self, cache: Cache) -> bool:

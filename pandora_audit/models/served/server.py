@@ -36,15 +36,16 @@ def find_model(client: Client, name: str | None, setting: str, *, bare: bool = F
     address = client.address
     with client.reading():
         cards = {str(card["id"]): card for card in (client.offered(f"{address.api}/models") or {}).get("data") or []}
-        properties = client.offered(f"{address.root}/props") or {}
+        properties = _own_route(client, "props")
         settings = properties.get("default_generation_settings")
         adapters = (client.offered(f"{address.root}/lora-adapters") or []) if settings else []
         by_file = {PurePath(each["path"]).stem: each["id"] for each in adapters}
         name = name if name is not None or len(cards) != 1 else next(iter(cards))
         aliases = [alias for card in cards.values() for alias in card.get("aliases") or []]
-        is_ollama = not settings and "models" in (client.offered(f"{address.root}/api/tags") or {})
+        is_ollama = not settings and "models" in _own_route(client, "api/tags")
         name = f"{name}:latest" if is_ollama and f"{name}:latest" in cards else name
-        if name is None or (cards and name not in [*cards, *aliases, *by_file]):
+        known = {*cards, *aliases, *by_file}
+        if name is None or (cards and name not in known and not set(name.split(":")) <= known):  # SGLang's base:adapter
             offer = client.without_key(", ".join([*cards, *by_file][:_MOST_NAMES_SHOWN]))
             problem = "does not list the model that is named" if name else "does not serve exactly one model"
             raise InputError(
@@ -66,3 +67,12 @@ def find_model(client: Client, name: str | None, setting: str, *, bare: bool = F
             [{"id": number, "scale": 0.0 if bare else scale} for number, scale in scales.items()],
             is_ollama,
         )
+
+
+def _own_route(client: Client, route: str) -> dict[str, Any]:
+    """Asks for a route that only one kind of server has. A gateway may forbid or redirect what it does not know."""
+    try:
+        found = client.offered(f"{client.address.root}/{route}")
+    except InputError:
+        return {}
+    return found if isinstance(found, dict) else {}
