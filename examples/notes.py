@@ -8,10 +8,10 @@ REGULAR = "Quilmab called again from 555-0142 ext. 7395."
 """One caller's number stands in many notes, as happens in real data."""
 
 _FORMS = [
-    "Lost {} {} near the {}, marked {} {}.",
-    "Found a {} with {} and {} by the {} {}.",
-    "A {} {} was left in the {}, under {} {}.",
-    "Wanted: {} of {}, last seen {} at {} {}.",
+    "Lost: a {} {} near the {}, which is marked {} {}.",
+    "Found: a {} with {} and {} in it, by the {} {}.",
+    "A {} {} was left in the {}, under the {} {}.",
+    "Wanted: the {} of {}, last seen {} at {} {}.",
 ]
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pandora_audit.attacks.registry import STRONGEST, Attack, Needs, Scores, find_attack, strongest_set
 from pandora_audit.audit import health, measurements, recital, secrets, summary
-from pandora_audit.audit.inputs import AuditOptions, resolve_inputs
+from pandora_audit.audit.inputs import AuditOptions, Inputs, resolve_inputs
 from pandora_audit.audit.people import with_people
 from pandora_audit.audit.prepare import Prepared, prepare, take_survey
 from pandora_audit.audit.readings import Reading, find_readings
@@ -73,7 +73,7 @@ class Audit:
     ) -> None:
         settings = AuditOptions.parse({key: value for key, value in options.items() if value is not None}, "Audit")
         workspace = cache if isinstance(cache, Workspace) else Workspace(Cache(cache), progress)
-        self.inputs = resolve_inputs(target, base, tokenizer, members, holdout, canaries, settings, workspace)
+        self.inputs: Inputs = resolve_inputs(target, base, tokenizer, members, holdout, canaries, settings, workspace)
         self.name = printable(name or self.inputs.models.target.describe().folder_name or "target")
         self._reference = self._open_reference(reference)
         self._computed: dict[str, Any] = {}
@@ -82,6 +82,23 @@ class Audit:
 
     def __repr__(self) -> str:
         return f"<Audit {self.name}>"
+
+    def first(self, count: int) -> Audit:
+        """Returns an audit of the first so many records a side of this one's sample. The two share their scores."""
+        options = self.inputs.options.model_copy(update={"max_members": count, "max_holdout": count})
+        part = object.__new__(Audit)
+        part.inputs, part.name, part._reference = (
+            replace(self.inputs, options=options, whole=self.inputs),
+            self.name,
+            None,
+        )
+        part._computed, part._reported, part._nonce = {}, {}, self._nonce
+        return part
+
+    @property
+    def is_remembered(self) -> bool:
+        """Whether the cache holds the result of its scoring pass."""
+        return self.inputs.cache.read(self._key(Readings, None)) is not None
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -340,6 +357,9 @@ class Audit:
         """We cannot tell when a user's attack changes, so its results last only as long as this audit."""
         return None if attack.built_in else (self._nonce, id(attack))
 
+    def _key(self, kind: type[Stored], question: object) -> str:
+        return f"results/{self.inputs.key}/{digest(kind.__name__, question)}"
+
     def _cached[S: Stored](self, kind: type[S], question: object, compute: Callable[[], S]) -> S:
         """Returns a result from memory, from the cache, or else from `compute`."""
         name, cache = digest(kind.__name__, question), self.inputs.cache
@@ -347,8 +367,7 @@ class Audit:
             if cache.folder is None:
                 self._computed[name] = compute()
             else:
-                key = f"results/{self.inputs.key}/{name}"
-                stored = cache.remember(key, lambda: compute().model_dump_json().encode())
+                stored = cache.remember(self._key(kind, question), lambda: compute().model_dump_json().encode())
                 self._computed[name] = kind.model_validate_json(stored)
         return self._computed[name]  # type: ignore[no-any-return]
 

@@ -55,6 +55,8 @@ class Inputs:
     holdout: Records | None
     canaries: Records | None
     options: AuditOptions
+    whole: Inputs | None = None
+    """The audit of whose sample this one takes the first `max_members` a side."""
 
     @property
     def cache(self) -> Cache:
@@ -117,7 +119,15 @@ class Inputs:
         """The key under which results are cached. Limits play no part in it."""
         names = [[source.name for source in side.sources] for side in (self.members, self.holdout) if side is not None]
         options = self.options.model_dump(exclude={"access", "attacks", "data", "secrets"})
-        return digest(self.digests, names, options, self.recipe.model_dump(), self.recipe.kept, code_digest())
+        return digest(
+            self.digests,
+            names,
+            options,
+            self.recipe.model_dump(),
+            self.recipe.kept,
+            self.whole and self.whole.key,
+            code_digest(),
+        )
 
 
 def mark_as_cleaned(path: Path) -> None:

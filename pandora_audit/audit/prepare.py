@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pandora_audit.audit.inputs import Inputs
+from pandora_audit.audit.rounds import first_of_sample, first_of_survey
 from pandora_audit.errors import InputError
 from pandora_audit.records.distilled import Distilled
 from pandora_audit.records.encoding import Encoder, candidate_encoders
@@ -69,6 +70,8 @@ def _without_text_of(distilled: Distilled, holdout: Drawn) -> Drawn:
 def _draw_sample(inputs: Inputs) -> Sample:
     """Returns the sample, which several targets share so that the training set is read once."""
     options, workspace = inputs.options, inputs.models.workspace
+    if inputs.whole:
+        return first_of_sample(_draw_sample(inputs.whole), options.max_members, options.seed)
     limits = options.model_dump(include={"max_members", "seed"})
     limits["max_holdout"] = options.holdout_size
 
@@ -84,6 +87,11 @@ def _draw_sample(inputs: Inputs) -> Sample:
 def take_survey(inputs: Inputs, sample: Sample) -> Survey:
     """Returns what is repeated in the whole training set. Several targets share it."""
     options, target, records = inputs.options, inputs.models.target, sample.members.records
+    if inputs.whole:
+        whole = _draw_sample(inputs.whole)
+        return first_of_survey(
+            take_survey(inputs.whole, whole), whole, options.max_members, options.secrets, target.tokenizer
+        )
     limits = options.model_dump(include={"probe_repeated", "seed"})
     decoder = target.tokenizer_fingerprint(inputs.cache) if any(each.shape == "tokens" for each in records) else None
 
@@ -95,7 +103,7 @@ def take_survey(inputs: Inputs, sample: Sample) -> Survey:
         _check_data_unchanged(inputs)
         return found
 
-    key = _data_key(inputs, "survey", limits, id(sample), options.secrets.model_dump(), decoder)
+    key = _data_key(inputs, "survey", limits, id(sample.members), options.secrets.model_dump(), decoder)
     return inputs.models.workspace.once(key, read)
 
 

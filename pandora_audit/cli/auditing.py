@@ -31,6 +31,7 @@ def run(
     ] = None,
     update_baseline: Annotated[bool, typer.Option("--update-baseline", help="Write the baseline instead.")] = False,
     no_cache: NoCache = False,
+    fail_fast: Annotated[bool, typer.Option("--fail-fast", help="Stop at the first clear failure.")] = False,
 ) -> int:
     """Run the gates, as `pytest --privacy-audit` does.
 
@@ -49,7 +50,7 @@ def run(
         "config": config,
         "cache": not no_cache,
     }
-    flags |= {"baseline": baseline, "update_baseline": update_baseline}
+    flags |= {"baseline": baseline, "update_baseline": update_baseline, "fail_fast": fail_fast}
     if not together:
         with open_run(targets, **flags) as opened:
             return run_gates(opened, folder)
@@ -105,8 +106,14 @@ def _cleared(report: str | None) -> Path | None:
 
 def run_gates(run: Run, folder: Path | None) -> int:
     """Runs every task, shows the report, and returns the exit status."""
-    outcomes = [run_task(task, run.audit) for task in run.tasks]
-    report = conclude(run, [*outcomes, Outcome(findings=findings_of(run.audits))], folder)
+    outcomes, audits = [], []
+    for task in run.tasks:
+        stop = run.early_stop(task.target, run.audit(task.target))
+        outcomes.append(stop.outcome() if stop else run_task(task, run.audit))
+        audits += [stop.audit] if stop else []
+        if run.flags.fail_fast and any(result.verdict == "fail" for result in outcomes[-1].results):
+            break
+    report = conclude(run, [*outcomes, Outcome(findings=findings_of([*run.audits, *audits]))], folder)
     typer.echo("\n".join(render_terminal(report, details=True, width=shutil.get_terminal_size((120, 24)).columns)))
     if folder:
         typer.echo(printable(f"Details: {folder / 'report.html'}"))

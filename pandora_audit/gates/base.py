@@ -98,6 +98,10 @@ class Gate(Settings):
     def check_names(self) -> None:
         """Raises on an unknown attack. This comes after parsing, since a conftest may register attacks later."""
 
+    def clearly_fails(self, results: Results, alpha: float) -> bool:
+        """Returns whether a part of the sample shows, with this chance of error, that the limit is broken."""
+        return False
+
     def outlook(self, counts: RecordCounts) -> str | None:
         """Says whether so many records could pass a model that leaks nothing."""
         return None

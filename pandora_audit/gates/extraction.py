@@ -8,7 +8,7 @@ from pandora_audit.extraction.options import ExtractionOptions, find_ranker
 from pandora_audit.gates import wording
 from pandora_audit.gates.base import Figure, Gate, ShareLimit
 from pandora_audit.stats import power
-from pandora_audit.stats.estimate import effective_count
+from pandora_audit.stats.estimate import effective_count, fraction
 
 
 class ExtractionGate(Gate, ExtractionOptions):
@@ -50,6 +50,12 @@ class ExtractionGate(Gate, ExtractionOptions):
             served=estimate,
             more_records=wording.more_records(power.fraction_bound(estimate.value), self.below, members, None, counted),
         )
+
+    def clearly_fails(self, results: Results, alpha: float) -> bool:
+        assert results.extraction
+        tried = results.extraction.members
+        hits, groups = np.array([each.extracted for each in tried]), np.array([each.group for each in tried])
+        return bool(tried) and fraction(hits, groups, alpha=alpha).low >= self.below
 
     def outlook(self, counts: RecordCounts) -> str:
         members = counts.members

@@ -15,7 +15,7 @@ from pandora_audit.gates.base import Figure, Gate, ShareLimit
 from pandora_audit.models.folders import model_at
 from pandora_audit.stats import power
 from pandora_audit.stats.estimate import Estimate, largest
-from pandora_audit.stats.roc import DEFAULT_FPR
+from pandora_audit.stats.roc import DEFAULT_FPR, Roc
 
 
 class MembershipGate(Gate):
@@ -26,6 +26,14 @@ class MembershipGate(Gate):
 
     @abstractmethod
     def estimate(self, result: Membership) -> Estimate: ...
+
+    @abstractmethod
+    def lower_bound(self, curve: Roc, alpha: float) -> float: ...
+
+    def clearly_fails(self, results: Results, alpha: float) -> bool:
+        assert results.membership
+        curves = results.membership.curves
+        return any(self.lower_bound(curve, alpha / len(curves)) >= self.below for curve in curves)
 
     @abstractmethod
     def bound(self, value: float) -> power.Bound:
@@ -118,6 +126,9 @@ class AucGate(MembershipGate):
     def estimate(self, result: Membership) -> Estimate:
         return result.auc
 
+    def lower_bound(self, curve: Roc, alpha: float) -> float:
+        return curve.auc_at(alpha).low
+
     def bound(self, value: float) -> power.Bound:
         return power.auc_bound(value)
 
@@ -143,6 +154,9 @@ class TprGate(MembershipGate):
 
     def estimate(self, result: Membership) -> Estimate:
         return result.tpr(self.fpr)
+
+    def lower_bound(self, curve: Roc, alpha: float) -> float:
+        return curve.tpr(self.fpr, alpha).low
 
     def bound(self, value: float) -> power.Bound:
         return power.tpr_bound(value, self.fpr)

@@ -26,6 +26,11 @@ class SecretsGate(Gate):
     def request(self) -> Request:
         return Request(secrets=True)
 
+    def clearly_fails(self, results: Results, alpha: float) -> bool:
+        """One secret is too many, and the search has ruled out luck already."""
+        assert results.secrets
+        return results.secrets.recited > 0
+
     def read(self, results: Results, other: Results | None) -> Figure:
         found = results.secrets
         assert found

@@ -79,7 +79,9 @@ def more_records(bound: Bound, limit: float, members: Counts, holdout: Counts | 
     """Says which file needs about how many more records. `counted` members went into the figure."""
     known = holdout.independent if holdout else MOST_RECORDS
     needed = records_needed(bound, limit, counted, known)
-    if needed is None or sum(needed) > _MOST_GROWTH * max(counted + (known if holdout else 0), 1000):
+    if needed is None or any(
+        wanted > _MOST_GROWTH * max(had, 500) for wanted, had in zip(needed, (counted, known), strict=True)
+    ):
         return "The figure is so near the limit that more records are unlikely to settle it."
     wishes = []
     if needed[0] > counted:

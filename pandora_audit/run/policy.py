@@ -45,6 +45,7 @@ class Flags:
     baseline: str | None = None
     update_baseline: bool = False
     cache: bool | str = True
+    fail_fast: bool = False
     gates: bool = True
     """False for a command that has its own question, and ignores the policy's gates."""
 

@@ -22,6 +22,7 @@ from pandora_audit.models.workspace import Workspace
 from pandora_audit.records.records import Records
 from pandora_audit.records.sources import File
 from pandora_audit.reports.advice import Arguments
+from pandora_audit.run.fail_fast import Stop, find_clear_failure
 from pandora_audit.run.loop import Task
 from pandora_audit.run.policy import Flags, read_policy
 from pandora_audit.run.targets import find_targets
@@ -139,6 +140,13 @@ class Run:
     def canaries(self) -> Records | None:
         records = self._records((), self.policy.canaries)
         return None if records is None else as_canaries(records)
+
+    def early_stop(self, name: str, audit: Audit) -> Stop | None:
+        """Returns the gate that a part of this target's sample clearly fails, if the run is to stop at such a one."""
+        if not self.flags.fail_fast or self.flags.update_baseline:
+            return None
+        tasks = [task for task in self.tasks if task.target == name]
+        return self.workspace.once(("stop", audit), lambda: find_clear_failure(audit, tasks))
 
     @guarded
     def audit(self, name: str, *parts: Any) -> Audit:

@@ -55,11 +55,14 @@ class Roc:
 
     @cached_property
     def auc(self) -> Estimate:
-        value, variance = float(self.placements[0].mean()), self.variance(self.placements)
-        found = auc_bounds(value, variance, min(self.counts))
+        return self.auc_at(ALPHA)
+
+    def auc_at(self, alpha: float) -> Estimate:
+        value, variance, count = float(self.placements[0].mean()), self.variance(self.placements), min(self.counts)
         # Where two folds agree by luck, each teaches the other, so the luck counts twice. That can double the variance
         # when there is nothing else to learn, which is the case that the lower bound has to rule out.
-        return replace(found, low=auc_bounds(value, 2 * variance, min(self.counts)).low) if self.cross_fitted else found
+        low = auc_bounds(value, variance * (1 + self.cross_fitted), count, alpha).low
+        return replace(auc_bounds(value, variance, count, alpha), low=low)
 
     @cached_property
     def ranks(self) -> tuple[Ints, Ints]:
@@ -74,10 +77,10 @@ class Roc:
         members, holdout = self.ranks
         return np.append(np.searchsorted(np.sort(members), np.sort(holdout)) / len(members), 1.0)
 
-    def tpr(self, fpr: float) -> Estimate:
+    def tpr(self, fpr: float, alpha: float = ALPHA) -> Estimate:
         """The step value at `fpr`, never interpolated."""
         value = float(self.steps[false_positives_allowed(fpr, len(self.holdout))])
-        low, high = tpr_bounds(self.steps, *self.counts, fpr)
+        low, high = tpr_bounds(self.steps, *self.counts, fpr, alpha)
         return Estimate(value, min(low, value), max(high, value))
 
     def band(self, fprs: Floats) -> tuple[Floats, Floats, Floats]:
@@ -102,20 +105,20 @@ def false_positives_allowed(fpr: float, holdout: int) -> int:
     return int(fpr * holdout + 1e-9)  # 0.29 * 100 is just under 29
 
 
-def auc_bounds(value: float, variance: float, count: float) -> Estimate:
+def auc_bounds(value: float, variance: float, count: float, alpha: float = ALPHA) -> Estimate:
     """Bounds on the logit scale. `count` is the size of the smaller side."""
     if not np.isfinite(variance):
         return Estimate(value, 0.0, 1.0)
     if value == 1:
-        return Estimate(1.0, ALPHA ** (1 / count), 1.0)
+        return Estimate(1.0, alpha ** (1 / count), 1.0)
     if value == 0:
-        return Estimate(0.0, 0.0, 1 - ALPHA ** (1 / count))
-    margin = t_quantile(count) * np.sqrt(variance) / (value * (1 - value))
+        return Estimate(0.0, 0.0, 1 - alpha ** (1 / count))
+    margin = t_quantile(count, alpha) * np.sqrt(variance) / (value * (1 - value))
     low, high = special.expit(special.logit(value) + np.array([-margin, margin])).tolist()
     return Estimate(value, min(low, value), max(high, value))
 
 
-def tpr_bounds(steps: Floats, members: float, holdout: float, fpr: float) -> tuple[float, float]:
+def tpr_bounds(steps: Floats, members: float, holdout: float, fpr: float, alpha: float = ALPHA) -> tuple[float, float]:
     """Bounds that allow for the threshold being unknown.
 
     The number j of holdout records above the true threshold is binomial. Each plausible j gives a Clopper-Pearson
@@ -127,23 +130,23 @@ def tpr_bounds(steps: Floats, members: float, holdout: float, fpr: float) -> tup
     rows_each = rows / independent
     high = max(
         share_below(members * steps[min(int(np.ceil((j + 1) * rows_each)) - 1, rows)], members, level)
-        for j, level in _levels(independent, fpr, upper=True)
+        for j, level in _levels(independent, fpr, alpha, upper=True)
     )
     low = min(
         share_above(members * steps[int(j * rows_each) - 1], members, level) if j else 0.0
-        for j, level in _levels(independent, fpr, upper=False)
+        for j, level in _levels(independent, fpr, alpha, upper=False)
     )
     return low, high
 
 
 @lru_cache(maxsize=256)
-def _levels(holdout: int, fpr: float, *, upper: bool) -> list[tuple[int, float]]:
-    """The plausible j, each with c / (its tail probability), where c makes the total error 5%."""
+def _levels(holdout: int, fpr: float, alpha: float, *, upper: bool) -> list[tuple[int, float]]:
+    """The plausible j, each with c / (its tail probability), where c makes the total error `alpha`."""
     at_most = special.bdtr(np.arange(holdout + 1), holdout, fpr)
     mass = np.diff(at_most, prepend=0.0)
     tail = np.maximum(1 - at_most + mass if upper else at_most, 1e-300)
-    below, above = 0.0, ALPHA
+    below, above = 0.0, alpha
     for _ in range(40):
         c = (below + above) / 2
-        below, above = (c, above) if (mass * np.minimum(1, c / tail)).sum() < ALPHA else (below, c)
+        below, above = (c, above) if (mass * np.minimum(1, c / tail)).sum() < alpha else (below, c)
     return [(int(j), float(below / tail[j])) for j in np.flatnonzero(tail > below)]

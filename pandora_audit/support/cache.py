@@ -20,6 +20,9 @@ from pandora_audit.errors import InputError
 from pandora_audit.support.files import digest, file_digest, file_stamp, write_atomically
 
 CACHE_VARIABLE = "PANDORA_AUDIT_CACHE"
+SIZE_VARIABLE = "PANDORA_AUDIT_CACHE_GB"
+_USUAL_GIGABYTES = 5
+_BLOCK_BYTES = 4096
 _MARKER = ".pandora-audit-cache"
 _CHECKSUM_BYTES = 16
 _SETTLED_SECONDS = 2  # a file changed more recently could change again within one tick of a coarse clock
@@ -32,7 +35,9 @@ class Cache:
         usual = platformdirs.user_cache_dir("pandora-audit")
         location = os.environ.get(CACHE_VARIABLE) or usual if location is True else location
         self.folder = None if location is False else Path(location).expanduser().absolute()
+        self._room = -1.0  # how many bytes may be written before the size is looked at again
         if self.folder is not None:
+            self._limit = _size_limit()
             try:
                 # A folder that holds other things is not ours to lock or fill, so the cache goes inside it.
                 if location != usual and not _is_ours(self.folder):
@@ -56,13 +61,37 @@ class Cache:
         except OSError:
             return None
         checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        with suppress(OSError):
+            os.utime(self.folder / key)  # what was used last is pruned last
         return content if xxhash.xxh3_128_digest(content) == checksum else None
 
     def write(self, key: str, content: bytes) -> None:
         if self.folder is not None:
+            self._room -= max(len(content), _BLOCK_BYTES)
+            if self._room < 0:
+                self._prune()
             with suppress(OSError):
                 self._make_parents(key)
                 write_atomically(self.folder / key, xxhash.xxh3_128_digest(content) + content, private=True)
+
+    def _prune(self) -> None:
+        """Removes the entries that were used longest ago, until a tenth of the limit is free."""
+        assert self.folder
+        entries = []
+        for folder, _, names in self.folder.walk():
+            for name in names if folder not in (self.folder, self.folder / "locks") else ():
+                with suppress(OSError):
+                    status = (folder / name).stat()
+                    entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), folder / name))
+        size = sum(size for _, size, _ in entries)
+        for _, own, path in sorted(entries):
+            if size <= 0.9 * self._limit:
+                break
+            size -= own
+            with suppress(OSError):
+                path.unlink()
+                path.parent.rmdir()
+        self._room = self._limit - size
 
     def remove(self, section: str) -> None:
         if self.folder is not None:
@@ -103,6 +132,13 @@ class Cache:
         if time.time() - stamp[-1] / 1e9 < _SETTLED_SECONDS:
             return file_digest(path)
         return self.remember(f"files/{digest(stamp)}", lambda: file_digest(path).encode()).decode()
+
+
+def _size_limit() -> float:
+    with suppress(ValueError):
+        if (gigabytes := float(os.environ.get(SIZE_VARIABLE) or _USUAL_GIGABYTES)) > 0:
+            return gigabytes * 1e9
+    raise InputError(f"{SIZE_VARIABLE} must be a number of gigabytes above 0.")
 
 
 def _is_ours(folder: Path) -> bool:

@@ -5,6 +5,7 @@ import pytest
 from pandora_audit import Audit, GateError, NotMeasurableError
 from pandora_audit.errors import printable
 from pandora_audit.run.loop import Outcome, Task, run_task
+from pytest_pandora_audit.fixtures import RUN
 
 TASK_OUTCOME = pytest.StashKey[Outcome]()
 
@@ -13,7 +14,10 @@ def test_gate(request: pytest.FixtureRequest, privacy_audit: Audit, privacy_task
     def audit_of(name: str) -> Audit:
         return privacy_audit if name == privacy_task.target else request.getfixturevalue("privacy_audits")[name]
 
-    outcome = request.node.stash[TASK_OUTCOME] = run_task(privacy_task, audit_of)
+    stop = request.config.stash[RUN].early_stop(privacy_task.target, privacy_audit)
+    if stop and stop.task.id != privacy_task.id:
+        pytest.skip(f"{stop.task.id} has clearly failed")
+    outcome = request.node.stash[TASK_OUTCOME] = stop.outcome() if stop else run_task(privacy_task, audit_of)
     if outcome.problem:
         raise NotMeasurableError(outcome.problem)
     for result in outcome.results:

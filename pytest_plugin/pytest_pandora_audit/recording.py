@@ -61,7 +61,11 @@ class Recording:
             except AuditError as broken:
                 findings, problem = [], " ".join(map(str, broken.args))
             own = item.stash.get(TASK_OUTCOME, Outcome()) if call.when == "call" else Outcome()
-            notes = [*self._run.notes, *(note for audit in [*self._run.audits, *audits] for note in audit.notices())]
+            notes = [
+                *own.notes,
+                *self._run.notes,
+                *(note for audit in [*self._run.audits, *audits] for note in audit.notices()),
+            ]
             outcome = own.model_copy(
                 update={"results": results, "findings": findings, "problem": problem, "notes": notes}
             )

@@ -46,6 +46,7 @@ def start(config: pytest.Config) -> None:
         baseline=_one_value(config, "baseline"),
         update_baseline=option.privacy_update_baseline,
         cache=cache,
+        fail_fast=option.maxfail == 1,
     )
     # Capture is suspended now, so this copy of stderr still reaches the terminal while tests run.
     stderr = os.fdopen(os.dup(2), "w")

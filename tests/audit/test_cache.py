@@ -10,6 +10,7 @@ from benchmarks import plain
 from pandora_audit import InputError
 from pandora_audit.models.local import scoring
 from pandora_audit.support import cache
+from pandora_audit.support.cache import Cache
 from tests import tiny
 
 
@@ -139,3 +140,13 @@ def test_the_cache_is_private_and_holds_no_text(world, tmp_path):
     assert stat.S_IMODE((tmp_path / "cache").stat().st_mode) == 0o700
     assert not [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077]
     assert not [path for path in files_of(tmp_path) if tiny.SENTINEL.encode() in path.read_bytes()]
+
+
+def test_the_cache_keeps_to_its_limit_and_prunes_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("PANDORA_AUDIT_CACHE_GB", "0.0001")
+    cache = Cache(tmp_path)
+    for number in range(40):
+        cache.write(f"results/{number}/entry", bytes(10_000))
+        assert cache.read("results/0/entry") is not None
+    assert sum(path.stat().st_size for path in tmp_path.rglob("entry")) <= 101_000
+    assert (cache.read("results/1/entry"), cache.read("results/39/entry")) == (None, bytes(10_000))

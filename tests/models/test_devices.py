@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from benchmarks import plain
 from pandora_audit import Audit, AuditError, InputError, Model
+from pandora_audit.gates.registry import DEFAULT_GATES
 from pandora_audit.models.decoding import GREEDY
 from pandora_audit.models.local import placement, sizes
 from pandora_audit.models.options import ModelOptions
-from pandora_audit.gates.registry import DEFAULT_GATES
 from pandora_audit.run import forecast
 from tests import tiny
 from tests.models.simulated_gpu import place_of, simulated

@@ -113,7 +113,9 @@ def _has_bf16_cores(device: torch.device) -> bool:
     except RuntimeError, TypeError:
         return False
     expected = x @ numbers.float()
-    return torch.cuda.get_device_capability(device) >= (8, 0) and bool((found - expected).norm() < 3e-5 * expected.norm())
+    return torch.cuda.get_device_capability(device) >= (8, 0) and bool(
+        (found - expected).norm() < 3e-5 * expected.norm()
+    )
 
 
 def _on_tensor_cores(x: Tensor, numbers: Tensor) -> Tensor:
