@@ -8,6 +8,7 @@ import argparse
 import json
 import re
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def distil(args, folder):
 
 def clean(args, folder):
     header("Trained on", "Rows", "Real secrets recited", "Holdout loss outside the skipped lines")
-    config = LoraConfig.from_pretrained(args.subject / "model", inference_mode=False)
+    config = replace(LoraConfig.from_pretrained(args.subject / "model"), inference_mode=False)
     tokenizer, members = (
         AutoTokenizer.from_pretrained(config.base_model_name_or_path),
         Records(args.subject / "members.jsonl"),

@@ -37,6 +37,7 @@ from pandora_audit.support.secrecy import guarded
 _SAMPLER = Decoding(repetition_penalty=1, temperature=1, top_k=512, top_p=1, typical_p=1)
 _LONGEST_GENERATED = 512
 _FEWEST_TEXTS = 10
+_SPARE = 3  # so many times more rows are drawn than are wanted, since screening leaves some out
 _LOSS_RECORDS = 300
 
 
@@ -74,7 +75,7 @@ def distil(
             models, [each.tokens for each in encode(audit.prepared.sample.members, encoder)], rows
         )
     else:
-        drawn = draw(text, None, inputs.recipe, max_members=rows, max_holdout=0, seed=models.seed).members
+        drawn = draw(text, None, inputs.recipe, max_members=_SPARE * rows, max_holdout=0, seed=models.seed).members
         encoded = encode(drawn, encoder)
         records, tokens = [each.record for each in encoded], [each.tokens for each in encoded]
 
@@ -82,7 +83,7 @@ def distil(
     for side in (inputs.members, inputs.holdout) if screened else (inputs.holdout,):
         if side is not None:
             private |= touches(records, side, inputs.recipe, inputs.options.secrets, models.target.tokenizer)
-    kept = np.flatnonzero(~private).tolist()
+    kept = np.random.default_rng(models.seed).permutation(np.flatnonzero(~private))[:rows].tolist()
     if len(kept) < _FEWEST_TEXTS:
         raise InputError(
             f"Only {len(kept):,} of {len(records):,} texts are free of the training rows, the holdout and their "
@@ -101,7 +102,7 @@ def distil(
         if (recipe := models.target.describe().training.data).model_dump(exclude_defaults=True):
             (folder / RECIPE_FILE).write_text(Training(format=1, data=recipe).model_dump_json(exclude_unset=True))
         os.rename(folder, out)
-    return Distillation(len(kept), len(records) - len(kept), _holdout_losses(audit, encoder, out))
+    return Distillation(len(kept), int(private.sum()), _holdout_losses(audit, encoder, out))
 
 
 def _generated(models: ModelPair, members: Sequence[Tokens], rows: int) -> tuple[list[Record], list[Tokens]]:

@@ -63,7 +63,7 @@ def _steps(target: Findings, given: Arguments | None, passing: list[str]) -> Ite
 def _cause_in_the_data(target: Findings) -> str | None:
     members, recital = target.members, target.worst_extraction
     if target.secrets and (leaks := target.secrets.leaks):
-        return f"It recites {counted(len(leaks), 'secret')}, one of which stands in {counted(leaks[0].repeats, 'row')}."
+        return f"It recites {counted(len(leaks), 'secret')}, repeated in up to {counted(leaks[0].repeats, 'row')}."
     if recital and recital.repeated_extracted:
         return f"It recites {recital.repeated_extracted:,} of the most repeated rows and passages."
     copies = members.read - members.empty - members.distinct

@@ -24,7 +24,8 @@ def test_a_reciter_stops_in_the_first_round_and_the_full_run_reuses_it(pytester,
 
 def test_a_pass_takes_the_whole_sample(world, tmp_path, monkeypatch, own_cache):
     monkeypatch.chdir(tmp_path)
-    gate = '[[gates]]\nattack = "ez_mia"\nmetric = "auc"\nbelow = 0.65\n[[gates]]\nmetric = "extractable_fraction"\nbelow = 0.01'
+    gate = '[[gates]]\nattack = "ez_mia"\nmetric = "auc"\nbelow = 0.65\n'
+    gate += '[[gates]]\nmetric = "extractable_fraction"\nbelow = 0.01'
     (tmp_path / "pandora-audit.toml").write_text(f"max_members = 400\nmax_holdout = 400\n{gate}")
     passed, failed = (
         CliRunner().invoke(app, ["run", "--fail-fast", *each.flags("--")]) for each in (world.safe, world.leaky)
