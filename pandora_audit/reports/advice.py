@@ -38,7 +38,7 @@ def _steps(target: Findings, given: Arguments | None, passing: list[str]) -> Ite
         yield "Mend the failed health checks first: they may distort every figure."
     if passing:
         yield f"Consider releasing {passing[-1]} instead, which passes. Compare their holdout loss."
-    if target.clearance.serving == "pass" and target.clearance.publishing == "fail":
+    if target.clearance.serving != "fail" and target.clearance.publishing == "fail":
         yield (
             "Only attacks on the weights broke a limit. Serve the model without publishing its weights, adapter or "
             'merged, and then gate with `access = "logits"`.'

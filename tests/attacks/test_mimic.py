@@ -146,7 +146,7 @@ def test_a_pull_on_the_true_token_and_on_the_first_choice_has_autograds_gradient
     with Model(module).network.running(gradients=True) as network:
         spans = [(ids, np.arange(1, 20))]
         hidden, slope = forward_with_slope(network, spans, pull=lambda rows, found, _: wanted[rows] - found)
-        log_probs = network.logits(hidden.requires_grad_()[0]).log_softmax(1)
+        log_probs = network.head.logits(hidden.requires_grad_()[0]).log_softmax(1)
         found = torch.stack([log_probs[range(19), ids[1:]], log_probs.amax(1)], 1)
         np.testing.assert_allclose(
             slope, torch.autograd.grad((found - wanted).square().sum() / 2, hidden)[0], atol=1e-3

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedModel
 
 from benchmarks import plain
 from pandora_audit import Audit, InputError, Model
-from pandora_audit.models.local import held, sizes
+from pandora_audit.models.local import adapters, held, sizes
 from pandora_audit.models.local.batching import in_batches
 from pandora_audit.models.local.held import HeldWeight
 from pandora_audit.models.local.hub_kernels import hub_kernels_refused
@@ -41,6 +41,17 @@ def test_an_adapter_never_changes_the_base_that_it_shares(tmp_path, kind, stored
     module = shaken(get_peft_model(plain.load(base), ADAPTERS[kind]))
     saved = tiny.save(module, tmp_path / "adapter", with_tokenizer=False)
     np.testing.assert_allclose(scores("flora", saved, base), -losses(module) / losses(plain.load(base)), atol=2e-5)
+
+
+@pytest.mark.usefixtures("all_are_large")
+def test_an_unknown_kind_of_adapter_that_writes_to_a_shared_base_is_refused(world, monkeypatch):
+    def rewriting(base, *arguments, adapted=adapters.adapted):
+        base.model.layers[0].mlp.up_proj.weight.data.mul_(2)
+        return adapted(base, *arguments)
+
+    monkeypatch.setattr(adapters, "adapted", rewriting)
+    with pytest.raises(InputError, match="rewrites its base"):
+        scores("flora", world.leaky_lora.target)
 
 
 @pytest.mark.usefixtures("all_are_large")

@@ -69,7 +69,11 @@ def shares_its_base(spec: ModelSpec, *, base_is_held: bool) -> bool:
 def _on_loaded_base(spec: ModelSpec, adapter: Checkpoint, base: Loaded) -> tuple[Any, Placement | None]:
     module, held = base.network.module, base.placement
     if shares_its_base(spec, base_is_held=bool(held)):
-        return adapters.adapted(adapters.twin_of(module, adapter), spec, adapter), held
+        twin = adapters.adapted(adapters.twin_of(module, adapter), spec, adapter)
+        if not base.network.is_as_loaded():
+            base._network = base.placement = None
+            raise InputError(f"{spec.name} rewrites its base as it loads. Merge the two, and audit that model.")
+        return twin, held
     if spec.quantization or sizes.is_large(spec):
         del module
         return _from_files(spec)

@@ -50,7 +50,9 @@ class Network:
         self._probe = probe_ids(module)
         self.device = self._probe.device
         # Both paths get one batch and the same kernels: some models, such as Pythia, magnify any change in rounding.
-        two_endings = torch.cat([self._probe, torch.cat([self._probe[:, :6], self._probe[:, 6:].flip(1)], 1)])
+        self._two_endings = two_endings = torch.cat(
+            [self._probe, torch.cat([self._probe[:, :6], self._probe[:, 6:].flip(1)], 1)]
+        )
         with self.running():
             expected = module(input_ids=two_endings, use_cache=False).logits[0, -self._probe.shape[1] :]
         if expected.isnan().any():
@@ -66,6 +68,10 @@ class Network:
             if not agree(replayed[0], expected):
                 raise InputError(f"{name} does not compute its logits through its output layer, so we cannot score it.")
             self.head = self._shortest_head(states, replayed)
+
+    def is_as_loaded(self) -> bool:
+        with self.running():
+            return agree(self.hidden(self._two_endings)[0], self._hidden)
 
     def _shortest_head(self, states: Tensor, expected: tuple[Tensor, ...]) -> Head:
         layer = self._output_layer

@@ -81,5 +81,6 @@ class ModelSpec:
 
 
 def _rewrites_its_base(adapter: dict[str, Any]) -> bool:
-    """Returns whether loading this adapter changes the weights beneath it."""
-    return str(adapter.get("init_lora_weights")).startswith(("pissa", "olora", "loftq", "corda", "lora_ga"))
+    """Returns whether loading this adapter may change the weights beneath it, as PiSSA, OLoRA and KaSA do."""
+    is_plain = adapter.get("init_lora_weights") in (None, True, False, "gaussian", "eva", "orthogonal")
+    return not is_plain or bool(adapter.get("kasa_config"))
