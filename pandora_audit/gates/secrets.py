@@ -41,7 +41,7 @@ class SecretsGate(Gate):
         if fields:
             headline += f", and a person's name gives away {', '.join(fields)}"
         elif not found.recited:
-            headline += f"; {found.found:,} were found in the rows"
+            headline += f"; {found.found:,} {'was' if found.found == 1 else 'were'} found in the rows"
             headline += f", and {_bound_for_the_rest(found)}" if found.not_tried else ""
         return Figure(
             estimate,

@@ -64,6 +64,8 @@ class Cleaner:
             changes.secrets += len(secrets)
             changes.written += 1
             yield cleaned
+        if not self.changes.read:
+            raise InputError(f"{self._records.name} holds no records.")
 
     def _kept(self, changes: Changes) -> Iterator[tuple[Any, Record]]:
         seen, rows_of = set[int](), Counter[int | None]()

@@ -86,7 +86,7 @@ def _secrets(target: Findings) -> list[str]:
     if not found.leaks:
         return list(secrets_basis(found))
     lines = [
-        f"Given the words before, the model gives out {found.recited:,} of the {found.tried:,} secrets tried: "
+        f"Given the words before, the model gives out {found.recited:,} of the {counted(found.tried, 'secret')} tried: "
         f"{recited_kinds(found)}."
     ]
     if found.not_tried:

@@ -85,3 +85,9 @@ def test_a_table_keeps_its_separator(cli):
     Path("train.csv").write_text("text;topic\nOne, two and three;a\n")
     cli("clean", "train.csv", "--out=clean.csv")
     assert Path("clean.csv").read_text() == "text;topic\nOne, two and three;a\n"
+
+
+def test_an_empty_file_is_an_error_and_leaves_no_copy(cli):
+    Path("train.jsonl").touch()
+    result = cli("clean", "train.jsonl", "--out=clean.jsonl")
+    assert (result.exit_code, "holds no records" in result.output, Path("clean.jsonl").exists()) == (4, True, False)
