@@ -6,11 +6,9 @@ heads    a soft-capped head beside a plain one of the same shape
 """
 
 import argparse
-import multiprocessing
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import plain
-from benchmarks.measuring import header, quieten, row
+from benchmarks.measuring import alone, header, quieten, row
 from pandora_audit import Audit, Model
 from pandora_audit.models.options import ModelOptions
 from pandora_audit.run.forecast import forecast_memory
@@ -101,22 +99,17 @@ def whole_audit(args, size, folder):
 
 
 def measured(work, args, *given):
-    quieten()
+    """Returns the result, and the peak in GB of the device, or of the whole process with its imports."""
     result = work(args, *given)
     on_gpu = args.device.startswith("cuda")
     peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return result, peak / 1e9
 
 
-def alone(work, *given):
-    """Returns the result, and the peak in GB of the device, or of the whole process with its imports."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(measured, work, *given).result()
-
-
 def scoring(args, size, folder):
     header("Model", "Files, GB", "Plain s", "Ours s", "Ratio", "Plain GB", "Ours GB", "Largest gap: token", "Record")
-    ((fast, found), peak), ((slow, expected), plain_peak) = (alone(each, args, size, folder) for each in (ours, theirs))
+    (fast, found), peak = alone(measured, ours, args, size, folder)
+    (slow, expected), plain_peak = alone(measured, theirs, args, size, folder)
     gaps = [a - b for side in zip(found, expected, strict=True) for a, b in zip(*side, strict=True)]
     files = sum(path.stat().st_size for path in folder.glob("base/*.safetensors")) / 1e9
     worst = (f"{max(map(reduce, gaps)):.0e}" for reduce in (lambda gap: abs(gap).max(), lambda gap: abs(gap.mean())))
@@ -125,7 +118,7 @@ def scoring(args, size, folder):
 
 def audit(args, size, folder):
     header("Model", "Records", "Seconds", "Expected GB", "Peak GB", "Notices")
-    (seconds, (expected, notices, ballast)), peak = alone(whole_audit, args, size, folder)
+    (seconds, (expected, notices, ballast)), peak = alone(measured, whole_audit, args, size, folder)
     row(size, args.records, seconds, expected, peak - (ballast or 0), " ".join(notices))
 
 

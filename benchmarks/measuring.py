@@ -1,9 +1,11 @@
 """Timing, peak memory and table rows for the benchmarks."""
 
 import gc
+import multiprocessing
 import threading
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,7 +76,7 @@ def figures(result):
     """An attack's AUC and TPR at 1% FPR, with their bounds."""
     from pandora_audit.gates.wording import AUC, SHARE
 
-    return AUC.bounded(result.auc), SHARE.bounded(result.tpr())
+    return AUC.bounded(result.auc), SHARE.bounded(result.tpr(0.01))
 
 
 def quieten():
@@ -83,3 +85,9 @@ def quieten():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def alone(work, *arguments):
+    """Returns the result of `work` from a process of its own, in which no earlier work has left memory behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), quieten) as pool:
+        return pool.submit(work, *arguments).result()

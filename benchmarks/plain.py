@@ -26,7 +26,8 @@ def token_log_probs(model, sequences, batch_size=16):
         mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(each) for each in batch], batch_first=True)
         logits = model(input_ids=ids, attention_mask=mask.to(model.device)).logits[:, -ids.shape[1] : -1]
         logp = logits.float().log_softmax(-1)
-        true, right = logp.gather(2, ids[:, 1:, None])[..., 0].cpu(), (logp.argmax(-1) == ids[:, 1:]).cpu()
+        true = logp.gather(2, ids[:, 1:, None])[..., 0].cpu()
+        right = true >= logp.amax(-1).cpu()
         found += [
             (true[row, : len(each) - 1].numpy(), right[row, : len(each) - 1].numpy()) for row, each in enumerate(batch)
         ]

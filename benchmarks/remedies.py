@@ -1,7 +1,8 @@
 """What the remedies cost and what they remove, on a subject folder.
 
-distil  fits a student on rows of a corpus, or on generated text, and attacks it
-clean   trains the subject's adapter again on its rows and on their cleaned copy, and looks for the real secrets
+distil   fits a student on rows of a corpus, or on generated text, and attacks it
+adapted  attacks that student with what someone who knows of the distilling would add
+clean    trains the subject's adapter again on its rows and on their cleaned copy, and looks for the real secrets
 """
 
 import argparse
@@ -21,9 +22,13 @@ from benchmarks.corpus import cut_texts
 from benchmarks.measuring import figures, header, measure, quieten, row
 from examples.finetune import train
 from pandora_audit import Audit, Records
+from pandora_audit.attacks.trace import trace_learner
+from pandora_audit.attacks.trace_reach import Reach
 from pandora_audit.records.secrets import SecretOptions
 from pandora_audit.remedies.clean import Cleaner
 from pandora_audit.remedies.distil import distil as distil_into
+from pandora_audit.stats.folds import cross_fit
+from pandora_audit.stats.roc import Roc
 
 
 def audit_of(args, target, **options):
@@ -32,26 +37,43 @@ def audit_of(args, target, **options):
     return Audit(target, **sides, **sizes, data={"loss": args.loss, "max_length": 1024}, **options)
 
 
-def distil(args, folder):
-    audit = audit_of(args, args.subject / "model")
-    text = args.corpus and Records(args.corpus)
+def other_text(args, audit):
     if args.tokens:
-        text = Records(cut_texts(args.corpus, audit.inputs.models.target.tokenizer, args.tokens))
-    timed = measure(lambda: distil_into(audit, text, folder / "student", rows=args.rows, epochs=args.epochs))
+        return Records(cut_texts(args.corpus, audit.inputs.models.target.tokenizer, args.tokens))
+    return args.corpus and Records(args.corpus)
+
+
+def distil(args, folder):
+    audit, out = audit_of(args, args.subject / "model"), args.student or folder / "student"
+    timed = measure(lambda: distil_into(audit, other_text(args, audit), out, rows=args.rows, epochs=args.epochs))
     header("Texts used", "Screened out", "Holdout loss: base", "Target", "Student", "Gain kept", "Seconds")
     found = timed.result
-    row(
-        found.used,
-        found.screened_out,
-        *(f"{each:.3f}" for each in found.losses),
-        f"{found.gain_kept:.1%}",
-        timed.seconds,
-    )
+    losses = (f"{each:.3f}" for each in found.losses)
+    row(found.used, found.screened_out, *losses, f"{found.gain_kept:.1%}", timed.seconds)
     header("Attack on the student", "AUC", "TPR at 1% FPR")
-    student = audit_of(args, folder / "student")
+    student = audit_of(args, out)
     for attack in args.attacks:
         for name, each in student.membership(attack).attacks.items():
             row(name, *figures(each))
+
+
+def adapted(args, folder):
+    """The attacker knows that the student was distilled, holds the text that was used, and reads every layer."""
+    audit = audit_of(args, args.student)
+    reading, models = audit.readings[0], audit.inputs.models
+    used = [each for each in other_text(args, audit) if models.target.describe().distilled.holds(each.full_text)]
+    tokens = [*reading.evidence.tokens, *map(reading.encoder.encode, used)]
+    # The attack reads no scores, so those of the text are never computed.
+    evidence = replace(reading.evidence, tokens=tokens)
+    learner = trace_learner(evidence, Reach(depth=1, coordinates=2_000_000))
+    text, labels = np.arange(len(reading.records), len(tokens)), reading.labels
+
+    def with_text(fit, known, test):
+        return learner(np.append(fit, text), np.append(known, np.ones(len(text), bool)), test)
+
+    scores = cross_fit(with_text, labels, reading.groups, seed=0)
+    header("Attack on the student", "AUC", "TPR at 1% FPR")
+    row(f"update_trace on all layers, with {len(used)} texts", *figures(Roc.of(scores[labels], scores[~labels])))
 
 
 def clean(args, folder):
@@ -85,13 +107,15 @@ def clean(args, folder):
 
 
 def main():
+    parts = {part.__name__: part for part in (distil, adapted, clean)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["distil", "clean"])
+    parser.add_argument("part", choices=parts)
     parser.add_argument("subject", type=Path)
     parser.add_argument("--records", type=int, default=2000, help="at most, on each side of an audit")
     parser.add_argument("--loss", help="the loss mask of training")
     parser.add_argument("--corpus", type=Path, help="other text for distil; without it, text is generated")
     parser.add_argument("--tokens", type=int, help="cut the corpus's texts to this length")
+    parser.add_argument("--student", type=Path, help="where distil keeps the student, and adapted finds it")
     parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--attacks", nargs="*", default=["strongest"])
@@ -100,7 +124,7 @@ def main():
     args = parser.parse_args()
     quieten()
     with tempfile.TemporaryDirectory() as folder:
-        {"distil": distil, "clean": clean}[args.part](args, Path(folder))
+        parts[args.part](args, Path(folder))
 
 
 if __name__ == "__main__":

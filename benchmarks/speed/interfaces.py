@@ -1,110 +1,64 @@
-"""Whole audits as users start them, each in a new process and with its report."""
+"""Each feature through pytest, the command line and the library.
 
-import json
-import subprocess
-import sys
-import tempfile
-from functools import partial
-from pathlib import Path
-
-from transformers import AutoTokenizer
-
-from benchmarks.corpus import pieces, write_sides
-from benchmarks.measuring import header, measure, row
-from benchmarks.speed.features import write_canaries
-from benchmarks.speed.scale import gate_silently
-from benchmarks.speed.scoring import SMALL
-from pandora_audit import Records
-from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.gates.registry import DEFAULT_GATES
-from pandora_audit.run.policy import Flags
-from pandora_audit.run.run import Run
-
-# The library has no policy file, so this program makes the calls that the gates stand for.
-LIBRARY = """
-import tomllib, pandora_audit as p
-policy = tomllib.load(open("pandora-audit.toml", "rb"))
-keys = {key: policy.get(key) for key in ("members", "holdout", "canaries", "cache")}
-audits = {name: p.Audit(folder, **keys) for name, folder in policy["targets"].items()}
-for gate in policy["gates"]:
-    given = {key: gate[key] for key in ("below", "attack", "than") if key in gate}
-    limit = [given.pop("below")] if "below" in given else []
-    check = {"leaks_less": "assert_leaks_less"}.get(gate["metric"], f"assert_{gate['metric']}_below")
-    try:
-        getattr(p, check)(audits["light"], *limit, **{k: audits[v] if k == "than" else v for k, v in given.items()})
-    except p.GateError:
-        pass
-print("Privacy verdict")
+The model is tiny, so these are the times of all but its matrix products: imports, reading, searching and reporting.
 """
-COMMANDS = {
-    "pytest": ["-m", "pytest", "--privacy-audit", "--privacy-report=report"],
-    "command line": ["-m", "pandora_audit", "run", "--report=report"],
-    "library": ["-c", LIBRARY],
-}
-DEFAULT = [{"metric": each.metric} | each.model_dump(include={"below"}) for each in DEFAULT_GATES]
-EVERY = [
-    *DEFAULT,
-    *({"metric": "auc", "attack": name, "below": 0.65} for name in ATTACKS),
-    {"metric": "exposure", "below": 5.0},
-    {"metric": "leaks_less", "attack": "ez_mia", "than": "memorised"},
-]
+
+import random
+import shutil
+from contextlib import nullcontext
+
+from benchmarks import llama_cpp, plain
+from benchmarks.corpus import write_sides
+from benchmarks.measuring import header, row
+from benchmarks.speed.running import DEFAULT, INTERFACES, timed_run, write_policy
+from benchmarks.stand_in import StandIn
+from tests import tiny
+
+_ROWS_A_PERSON = 5
+_REMEDIES = {"clean": ["members.jsonl", "--out=clean.jsonl"], "distil": ["--text=other.jsonl", "--out=student"]}
 
 
-def write_policy(args, folder, gates, scale=1.0):
-    """`scale` multiplies every limit."""
-    lines = ['members = "members.jsonl"', 'holdout = "holdout.jsonl"', 'cache = "cache"']
-    targets = {"light": args.light}
-    if gates is EVERY:
-        lines.append(f"canaries = {json.dumps(write_canaries(folder).name)}")
-        targets["memorised"] = args.memorised
-    lines += ["[targets]", *(f"{name} = {json.dumps(str(path / 'model'))}" for name, path in targets.items())]
-    for each in gates:
-        scaled = each | {"target": "light"} | ({"below": each["below"] * scale} if "below" in each else {})
-        lines += ["[[gates]]", *(f"{key} = {json.dumps(value)}" for key, value in scaled.items())]
-    (folder / "pandora-audit.toml").write_text("\n".join(lines))
+def write_subject(folder, records):
+    """Returns a base and its fine-tune on rows that each name a customer and their account number."""
+    numbers = random.Random(0).sample(range(10**9, 10**10), 2 * records)
+    rows = [
+        {"customer_id": person, "text": f"{text} account {numbers[person]}"}
+        for person, text in ((index // _ROWS_A_PERSON, text) for index, text in enumerate(tiny.texts(2 * records, 1)))
+    ]
+    write_sides(folder, rows[:records], rows[records:])
+    tiny.write_rows(folder / "other.jsonl", tiny.texts(records, 2))
+    tuned = tiny.train(tiny.model(), tiny.encode([each["text"] for each in rows[:records]]), epochs=3, rate=3e-3)
+    return tiny.save(tiny.model(), folder / "base"), tiny.save(tuned, folder / "tuned")
 
 
-def timed_run(command, folder):
-    run = partial(subprocess.run, [sys.executable, *command], cwd=folder, capture_output=True, text=True)
-    timed = measure(run, children=True)
-    if "Privacy verdict" not in timed.result.stdout:
-        raise SystemExit(timed.result.stdout + timed.result.stderr)
-    return timed
+def cases(base, tuned):
+    """Yields each feature's name, a context that gives its target, and the rest of its policy."""
+    by_row, tokenizer = {"base": base, "data.group": False}, tiny.tokenizer()
+    yield "Default gates", nullcontext(tuned), by_row
+    yield "Secrets alone", nullcontext(tuned), by_row | {"gates": DEFAULT[-1:]}
+    yield "By person", nullcontext(tuned), {"base": base, "data.group": "customer_id"}
+    files = [llama_cpp.write_gguf(plain.load(each), tokenizer, f"{each}.gguf") for each in (base, tuned)]
+    yield "GGUF", nullcontext(files[1]), by_row | {"base": files[0]}
+    yield "An endpoint", StandIn({"tuned": plain.load(tuned)}, tokenizer).serving(), by_row
 
 
 def interfaces(args, folder):
-    header("Interface", "Gates", "Records a side", "First run s", "Repeat s", "New limits s", "GB")
-    sides = [[row for row, _ in Records(args.light / f"{side}.jsonl").rows()] for side in ("members", "holdout")]
-    cases = [*(("default", DEFAULT, records) for records in args.records), ("every feature", EVERY, min(args.records))]
-    for label, gates, records in cases:
-        for name, command in COMMANDS.items():
-            here, runs = Path(tempfile.mkdtemp(dir=folder)), []
-            write_sides(here, *(side[:records] for side in sides))
-            for scale in (1, 1, 1.1):
-                write_policy(args, here, gates, scale)
-                runs.append(timed_run(command, here))
-            row(name, label, records, *(run.seconds for run in runs), runs[0].gigabytes)
+    header("Feature", "Records a side", *(f"{name}: first s, repeat s" for name in INTERFACES), "Peak GB")
+    for records in args.rows:
+        here = folder / str(records)
+        base, tuned = write_subject(here, records)
+        for name, opening, policy in cases(base, tuned):
+            with opening as target:
+                write_policy(here, target, **policy)
+                runs = [first_and_repeat(arguments, here) for arguments in INTERFACES.values()]
+            seconds = (f"{first.seconds:.0f}, {repeat.seconds:.1f}" for first, repeat in runs)
+            row(name, records, *seconds, max(first.gigabytes for first, _ in runs))
+        write_policy(here, tuned, base=base, **{"data.group": False})
+        for name, options in _REMEDIES.items():
+            timed = timed_run(["-m", "pandora_audit", name, *options], here, "Wrote")
+            row(f"`{name}`", records, "", f"{timed.seconds:.1f}", "", timed.gigabytes)
 
 
-def default_audit(args, folder):
-    """2,000 members and 1,000 holdout records of 128 tokens. The first run is in this process, to time its parts."""
-    texts = pieces(args.corpora / "wikitext.jsonl", AutoTokenizer.from_pretrained(SMALL), 128)
-    write_sides(folder, texts[0:3000:3] + texts[1:3000:3], texts[2:3000:3])
-    write_policy(args, folder, DEFAULT)
-    run = Run(Flags(folder))
-    audit = run.audit("light")
-    steps = {
-        "scoring pass": audit.cohort,
-        "update_trace": partial(audit.membership, "update_trace"),
-        "all else": partial(gate_silently, run, folder / "report"),
-    }
-    found = {name: measure(step) for name, step in steps.items()}
-    header(
-        f"The default audit of {len(audit.readings[0].records):,} records", "Seconds", "Times the scoring pass", "GB"
-    )
-    whole, unit = sum(timed.seconds for timed in found.values()), found["scoring pass"].seconds
-    for name, timed in found.items():
-        row(name, timed.seconds, timed.seconds / unit, timed.gigabytes)
-    row("the whole", whole, whole / unit, "")
-    for name, command in COMMANDS.items():
-        row(f"a repeat ({name})", timed_run(command, folder).seconds, "", "")
+def first_and_repeat(arguments, folder):
+    shutil.rmtree(folder / "cache", ignore_errors=True)
+    return timed_run(arguments, folder), timed_run(arguments, folder)

@@ -64,18 +64,18 @@ def tracing(args, folder):
     import torch
 
     from pandora_audit.attacks.gradient_store import GradientStore
-    from pandora_audit.attacks.trace import trace_scores
+    from pandora_audit.attacks.trace import compare
     from pandora_audit.models.kernels import product
 
     def work():
-        slabs = GradientStore([torch.randn(16, 14_336)], 4000)
-        for start in range(0, 4000, 8):
-            slabs.add(list(range(start, start + 8)), [torch.randn(8, 16, 14_336)])
-        return trace_scores(slabs, np.arange(2000), np.arange(2000) < 1000, np.arange(3200, 4000), product)
+        slabs = GradientStore([torch.randn(16, 14_336)])
+        for _ in range(500):
+            slabs.add([torch.randn(8, 16, 14_336)])
+        return compare(slabs, np.arange(4000), 4000, 2500, product)
 
     header(*COLUMNS)
     found = measure(work)
-    row("One fold of update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)
+    row("Comparing gradients in update_trace: 4,000 records, 14,336 outputs", found.seconds, found.gigabytes)
 
 
 def gate_silently(run, folder):

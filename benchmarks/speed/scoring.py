@@ -15,6 +15,7 @@ from pandora_audit import Audit, Records
 from pandora_audit.run.forecast import product_rate
 
 SMALL, CHAT = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ALONE_FROM_TOKENS = 200  # from here on, the logits of 16 records take gigabytes
 EIGHT = ["loss", "zlib", "min_k", "min_k_plus_plus", "flora", "ez_mia", "wbc", "hard_token"]
 
 
@@ -61,9 +62,18 @@ def operations(base, sequences):
     return 2 * weights * len(positions) + 4 * config.hidden_size * config.num_hidden_layers * positions.sum()
 
 
-def theirs(base, adapter, rows, device):
-    models = plain.load(base, adapter), plain.load(base)
-    return plain.ez_mia(*(model.to(device) for model in models), encode(base, rows))
+def theirs(base, adapter, rows, device, batch_size):
+    """The EZ-MIA scores, and the seconds that were left once the models had loaded."""
+    models = [model.to(device) for model in (plain.load(base, adapter), plain.load(base))]
+    timed = measure(lambda: plain.ez_mia(*models, encode(base, rows), batch_size), collect=False)
+    return timed.result, timed.seconds
+
+
+def fastest_batch_size(base, adapter, rows, device):
+    """Peers score a record at a time, or 16. The first wastes no padding, and the second suits short rows."""
+    if device == "cpu" and np.mean([len(ids) for ids in encode(base, rows)]) > _ALONE_FROM_TOKENS:
+        return 1
+    return min((1, 16), key=lambda size: theirs(base, adapter, rows[:16], device, size)[1])
 
 
 def ours(base, adapter, rows, device, dtype):
@@ -90,14 +100,15 @@ def scoring(args, folder):
         sequences = encode(base, rows)
         ends = np.cumsum([len(ids) for ids in sequences])
         ours(base, folder / "adapter", rows[:2], args.device, args.dtype)  # imports
+        batch_size = fastest_batch_size(base, folder / "adapter", rows, args.device)
         for tokens in args.tokens:
             count = 1 + max(1, int(np.searchsorted(ends, tokens)))
             job = base, folder / "adapter", rows[:count], args.device
             rate = max(product_rate(torch.device(args.device)) for _ in range(5))
-            fast, slow = measure(partial(ours, *job, args.dtype)), measure(partial(theirs, *job))
+            fast, slow = measure(partial(ours, *job, args.dtype)), measure(partial(theirs, *job, batch_size))
             scores, seconds = fast.result
             share = 2 * operations(base, sequences[:count]) / seconds / rate
             timings = slow.seconds, fast.seconds, f"{slow.seconds / fast.seconds:.1f}x", fast.seconds - seconds
-            gap = np.abs(scores - slow.result[:-1]).max()
+            gap = np.abs(scores - slow.result[0][:-1]).max()
             memory = slow.gigabytes, fast.gigabytes
             row(name, f"{ends[count - 1]:,}", *timings, round(rate / 1e9), f"{share:.0%}", *memory, f"{gap:.0e}")

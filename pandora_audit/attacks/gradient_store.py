@@ -1,4 +1,4 @@
-"""Where `update_trace` keeps every record's gradient between folds."""
+"""Where `update_trace` keeps every record's gradient."""
 
 import tempfile
 import weakref
@@ -18,50 +18,63 @@ BLOCK_RECORDS = 128  # worked on at a time, so that no second copy of a slab is 
 class GradientStore:
     """Gradients in an unnamed temporary file, cut into slabs of a layer's width that are read one at a time.
 
-    Memory then follows records x slab, and not records x parameters.
+    Memory then follows records x slab, and not records x parameters. The file grows a block of records at a time, and
+    within a block each slab's rows lie together.
     """
 
     BYTES_A_NUMBER = 2
 
-    def __init__(self, changes: Sequence[Tensor], records: int) -> None:
+    def __init__(self, changes: Sequence[Tensor]) -> None:
         """`changes` are (rank, width), one a layer."""
         self.changes = [slab for change in changes for slab in _slabs_of(change)]
-        self._starts = np.cumsum([0] + [self.BYTES_A_NUMBER * records * slab.numel() for slab in self.changes]).tolist()
-        self._rows = torch.zeros(records, dtype=torch.long)
-        self._scales = torch.zeros(len(self.changes), records)
-        self._written = 0
+        self._starts = np.cumsum([0] + [self.BYTES_A_NUMBER * slab.numel() for slab in self.changes]).tolist()
+        self._scales: list[Tensor] = []  # (slabs, batch) for each batch
+        self._rows = 0
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def add(self, places: list[int], gradients: Sequence[Tensor]) -> None:
-        """`gradients` are (batch, rank, width), one a layer."""
-        rows = slice(self._written, self._written + len(places))
-        self._rows[places] = torch.arange(rows.start, rows.stop)
+    def add(self, gradients: Sequence[Tensor]) -> None:
+        """Appends a row for each record. `gradients` are (batch, rank, width), one a layer."""
+        rows = np.arange(self._rows, self._rows + len(gradients[0]))
+        runs = [run for run in np.split(rows, np.flatnonzero(rows % BLOCK_RECORDS == 0)) if len(run)]
+        all_scales = torch.empty(len(self.changes), len(rows))
         for index, slab in enumerate(slab for gradient in gradients for slab in _slabs_of(gradient)):
-            scales = slab.abs().amax((1, 2)).clamp(min=1e-30)  # so that half precision neither overflows nor underflows
-            self._scales[index, rows] = scales
-            self._file.seek(self._starts[index] + self.BYTES_A_NUMBER * rows.start * slab[0].numel())
-            data = (slab / scales[:, None, None]).half().contiguous().numpy().data
-            try:
-                if self._file.write(data) != data.nbytes:
-                    raise OSError
-            except OSError:
-                raise AuditError(
-                    f"update_trace needs about {2 * self._starts[-1] / 1e9:.1f} GB in {tempfile.gettempdir()}. "
-                    "Free some space, point TMPDIR elsewhere, or lower its `coordinates` option."
-                ) from None
-        self._written = rows.stop
+            # Scaled, so that half precision neither overflows nor underflows.
+            scales = all_scales[index] = slab.abs().amax((1, 2)).clamp(min=1e-30)
+            halves = (slab / scales[:, None, None]).half().contiguous().numpy()
+            for run in runs:
+                self._seek(index, int(run[0]))
+                self._write(halves[run[0] - rows[0] :][: len(run)].data)
+        self._scales.append(all_scales)
+        self._rows += len(rows)
 
-    def read(self, places: Ints, device: torch.device | str = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields each slab's (places, rank, width) gradients, which the next overwrites, and its change."""
-        rows, largest = self._rows[places].to(device), max(change.numel() for change in self.changes)
-        stored = torch.empty(len(self._rows) * largest, dtype=torch.half)
-        widened = torch.empty(len(rows) * largest, device=device)
-        for index, change in enumerate(self.changes):
-            slab = stored[: len(self._rows) * change.numel()].view(-1, *change.shape)
-            self._file.seek(self._starts[index])
-            self._file.readinto(slab.numpy().data)
-            slab, scales = slab.to(device), self._scales[index].to(device)
+    def _seek(self, slab: int, row: int) -> None:
+        block, within = divmod(row, BLOCK_RECORDS)
+        start, end = self._starts[slab : slab + 2]
+        self._file.seek(BLOCK_RECORDS * (block * self._starts[-1] + start) + within * (end - start))
+
+    def _write(self, data: memoryview) -> None:
+        try:
+            if self._file.write(data) != data.nbytes:
+                raise OSError
+        except OSError:
+            raise AuditError(
+                f"update_trace ran out of room in {tempfile.gettempdir()} after {self._rows:,} records, each of which "
+                f"takes up to {2 * self._starts[-1] / 1e6:.1f} MB. Free some space, point TMPDIR elsewhere, or lower "
+                "its `coordinates` option."
+            ) from None
+
+    def read(self, wanted: Ints, device: torch.device | str = "cpu") -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields each slab's (rows, rank, width) gradients, which the next overwrites, and its change."""
+        rows, largest = torch.tensor(wanted).to(device), max((change.numel() for change in self.changes), default=0)
+        stored = torch.empty(self._rows * largest, dtype=torch.half)
+        widened, all_scales = torch.empty(len(rows) * largest, device=device), torch.cat(self._scales, 1).to(device)
+        for index, (change, scales) in enumerate(zip(self.changes, all_scales, strict=True)):
+            slab = stored[: self._rows * change.numel()].view(-1, *change.shape)
+            for start in range(0, self._rows, BLOCK_RECORDS):
+                self._seek(index, start)
+                self._file.readinto(slab[start : start + BLOCK_RECORDS].numpy().data)
+            slab = slab.to(device)
             gradients = widened[: len(rows) * change.numel()].view(-1, *change.shape)
             for block, own in zip(gradients.split(BLOCK_RECORDS), rows.split(BLOCK_RECORDS), strict=True):
                 block.copy_(slab[own]).mul_(scales[own, None, None])

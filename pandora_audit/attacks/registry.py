@@ -115,8 +115,12 @@ class Attack:
         fit_on: Bools | None = None,
         known: int | None = None,
         stacked: Sequence[Floats] = (),
+        brief: bool = False,
     ) -> Scores:
-        """Returns one score a record. An attack that learns is cross-fitted, and never scores what it has seen."""
+        """Returns one score a record. An attack that learns is cross-fitted, and never scores what it has seen.
+
+        If `brief`, what no gate reads is left out.
+        """
         self.check_needs(evidence.models)
         outcome = self.outcome(evidence, groups, options, stacked)
         fitted = partial(cross_fit, labels=labels, groups=groups, seed=evidence.models.seed, known=known)
@@ -125,7 +129,8 @@ class Attack:
             raise AuditError(f"{self.name} gave NaN or infinity for {broken:,} records. No record may go unscored.")
         if not isinstance(outcome, UpdateLearner):
             return Scores(values=values.tolist())
-        without_members = fitted(outcome, fit_on=~labels).tolist() if fit_on is None and known is None else None
+        is_usual = fit_on is None and known is None and not brief
+        without_members = fitted(outcome, fit_on=~labels).tolist() if is_usual else None
         return Scores(values=values.tolist(), weights_read=outcome.weights_read, without_members=without_members)
 
     def outcome(

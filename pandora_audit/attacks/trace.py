@@ -9,9 +9,9 @@ K and k_i hold the cosines between gradients, so the second term is what kernel 
 predicts. This is done from the side of LoRA's B and from that of its A, and the two scores are added.
 """
 
-import itertools
-from contextlib import closing
-from functools import partial
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -19,13 +19,13 @@ from torch import Tensor
 
 from pandora_audit.attacks.gradient_store import BLOCK_RECORDS, GradientStore
 from pandora_audit.attacks.registry import UpdateLearner
+from pandora_audit.attacks.trace_gradients import Gradients
 from pandora_audit.attacks.trace_reach import Reach
-from pandora_audit.errors import NotMeasurableError
 from pandora_audit.models.evidence import Evidence
-from pandora_audit.models.interface import ShowingWeights
 from pandora_audit.models.kernels import Product, matrix_product
 from pandora_audit.stats.estimate import Bools, Floats, Ints
 from pandora_audit.stats.folds import FOLDS, Learner
+from pandora_audit.support.progress import tracked
 
 _OUTPUT_RIDGE = 0.03
 _INPUT_RIDGE = 0.001
@@ -33,91 +33,91 @@ _KERNEL_RIDGE = 0.03
 _A_WEIGHT = 0.3  # A is mostly its random start, so it says less than B
 _TWIN_SIMILARITY = 0.4
 _MOST_FITTED = 2000
-_FITS = 2 * FOLDS  # with and without members among the records fitted on
+_ROOT_ROWS = 256  # applied at a time, which skips most of the zeros
 _CPU = torch.device("cpu")
 
 
 def trace_learner(evidence: Evidence, reach: Reach) -> Learner:
     """Takes every record's gradient once, and returns the learner that scores one fold from them."""
-    models, records = evidence.models, len(evidence.tokens)
-    target, ranks, progress = models.target, models.workspace.ranks, models.workspace.progress
-    assert models.base
-    assert isinstance(target, ShowingWeights)
-    changes = target.find_updates(models.base, rank=reach.rank)
-    if not changes.updates:
-        raise NotMeasurableError(
-            "No linear layer of the target differs from the base's, as under prompt tuning, so there is no update to "
-            'trace. If the weights stay private, set `access = "logits"`; if not, gate on `logreg` as well.'
-        )
-    updates = reach.marked(changes.updates)
-    read = [update for update in updates if update.is_read]
-    stores = [GradientStore([update.sides[side] for update in read], records) for side in (0, 1)]
-    take_gradients = partial(ranks.update_gradients, target) if ranks else target.update_gradients
-    done, has_gradient = 0, np.zeros(len(read), bool)
-    # The generator holds hooks on the model, which must come off at once if anything here fails.
-    with closing(take_gradients(updates, evidence.spans, strength=reach.strength)) as batches:
-        for indices, gradients in batches:
-            for side, store in enumerate(stores):
-                store.add(indices, [pair[side] for pair in gradients])
-            done += len(indices)
-            has_gradient |= [bool(by_b.any()) for by_b, _ in gradients]
-            progress(f"Tracing the update of {models.target.name}", done, records)
-
+    models, records, target = evidence.models, len(evidence.tokens), evidence.models.target
+    gradients, row_of = Gradients.of(evidence, reach)
+    stores = gradients.stores
     device = torch.device(name if (name := target.size().device).startswith("cuda") else "cpu")
-    folds, product = itertools.count(), matrix_product(fast=models.options.fast_kernels)
+    product = matrix_product(fast=models.options.fast_kernels)
+    shuffled = np.random.default_rng(models.seed).permutation(records)
+
+    def compared(rows: Ints, known: int, pool: int) -> list[Comparison]:
+        sides = tracked(stores, "Matching gradients with the update", models.workspace.progress)
+        return [compare(store, row_of[rows], known, pool, product, device) for store in sides]
+
+    @cache
+    def among_all() -> list[Comparison]:
+        return compared(shuffled, records, min(records, _MOST_FITTED * FOLDS // (FOLDS - 1)))
 
     def learner(fit: Ints, labels: Bools, test: Ints) -> Floats:
+        is_member = np.isin(np.arange(records), fit[labels])
+        if len(fit) + len(test) == records:  # whitening takes no label, so one serves every fold
+            rows, sides = shuffled, among_all()
+        else:  # this attacker holds fewer records
+            known = shuffled[np.isin(shuffled, fit)][:_MOST_FITTED]
+            rows = np.concatenate([known, test])
+            sides = compared(rows, len(known), len(known))
         # Members of other folds show what records share as well as non-members do, so a small holdout is enough.
-        chosen = np.random.default_rng(models.seed).permutation(fit.argsort())[:_MOST_FITTED]
-        by_b, by_a = (trace_scores(store, fit[chosen], labels[chosen], test, product, device) for store in stores)
-        progress("Matching gradients with the update", next(folds) % _FITS + 1, _FITS)
+        others = np.flatnonzero(np.isin(rows[: sides[0].pool], fit))
+        scored = np.argsort(rows)[np.searchsorted(np.sort(rows), test)]
+        by_b, by_a = (side.scores(others, is_member[rows[others]], scored) for side in sides)
         return by_b + _A_WEIGHT * by_a
 
-    weights_read = sum(update.weights_read for update, reached in zip(read, has_gradient, strict=True) if reached)
-    return UpdateLearner(learner, weights_read / changes.changed_weights)
+    return UpdateLearner(learner, gradients.weights_read)
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """For some records: each gradient's cosines with those of the first few, which are the pool, and its match."""
+
+    cosines: Tensor
+    match: Tensor
+
+    @property
+    def pool(self) -> int:
+        return self.cosines.shape[1]
+
+    def scores(self, others: Ints, labels: Bools, test: Ints) -> Floats:
+        """Scores the rows `test`, having learned what records share from the pool's `others`, with their `labels`."""
+        among_others, with_others = (self.cosines[rows][:, others].double() for rows in (others, test))  # K, each k_i
+        inverse = torch.linalg.inv(among_others + _KERNEL_RIDGE * torch.eye(len(others)))
+        coefficients = inverse @ self.match[others]
+        residuals = self.match[test] - with_others @ coefficients
+
+        # A member that nearly repeats a record would explain that record's own trace away. For that record the fit is
+        # redone without such twins, which the block inverse gives in closed form.
+        is_twin = (with_others > _TWIN_SIMILARITY) & torch.tensor(labels)
+        leverage = with_others @ inverse
+        for row in is_twin.any(1).nonzero()[:, 0]:
+            twins = is_twin[row].nonzero()[:, 0]
+            block = inverse[twins[:, None], twins]
+            residuals[row] += leverage[row, twins] @ torch.linalg.solve(block, coefficients[twins])
+        leave_one_out_spread = (coefficients / inverse.diagonal()).std().clamp(min=1e-12)
+        return (residuals / leave_one_out_spread).numpy()  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
-def trace_scores(
-    store: GradientStore, others: Ints, labels: Bools, test: Ints, product: Product, device: torch.device = _CPU
-) -> Floats:
-    """Scores the records `test`, having learned what records share from `others`, whose `labels` are known."""
-    if not store.changes:
-        return np.zeros(len(test))
-    cosines, match = _cosines_and_match(store, others, test, product, device)
-    among_others, with_others = cosines[: len(others)], cosines[len(others) :]  # K, and each k_i
-    inverse = torch.linalg.inv(among_others + _KERNEL_RIDGE * torch.eye(len(others)))
-    coefficients = inverse @ match[: len(others)]
-    residuals = match[len(others) :] - with_others @ coefficients
-
-    # A member that nearly repeats a record would explain that record's own trace away. For that record the fit is
-    # redone without such twins, which the block inverse gives in closed form.
-    is_twin = (with_others > _TWIN_SIMILARITY) & torch.tensor(labels)
-    leverage = with_others @ inverse
-    for row in is_twin.any(1).nonzero()[:, 0]:
-        twins = is_twin[row].nonzero()[:, 0]
-        residuals[row] += leverage[row, twins] @ torch.linalg.solve(inverse[twins[:, None], twins], coefficients[twins])
-    leave_one_out_spread = (coefficients / inverse.diagonal()).std().clamp(min=1e-12)
-    return (residuals / leave_one_out_spread).numpy()  # type: ignore[no-any-return]
-
-
-def _cosines_and_match(
-    store: GradientStore, others: Ints, test: Ints, product: Product, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Returns, for `others` and then `test`, each gradient's cosines with those of `others`, and its match."""
-    fitted, everyone = len(others), np.concatenate([others, test])
-    inner_products = torch.zeros(len(everyone), fitted, device=device)
-    match, squared_norms = torch.zeros(2, len(everyone), device=device)
-    for gradients, change in store.read(everyone, device):
-        whitened, direction = _whiten(gradients, change, fitted, product)
+def compare(
+    store: GradientStore, rows: Ints, known: int, pool: int, product: Product, device: torch.device = _CPU
+) -> Comparison:
+    """Compares the records `rows`, whitened by the first `known` of them, with the update and with the first `pool`."""
+    inner_products = torch.zeros(len(rows), pool, device=device)
+    match, squared_norms = torch.zeros(2, len(rows), device=device)
+    for gradients, change in store.read(rows, device):
+        whitened, direction = _whiten(gradients, change, known, product)
         squares = torch.linalg.vector_norm(whitened, dim=1).square()
-        mean_square = squares[:fitted].mean().clamp(min=1e-20)  # dividing by it gives every slab the same say
+        mean_square = squares[:known].mean().clamp(min=1e-20)  # dividing by it gives every slab the same say
         _add_inner_products(inner_products, whitened, 1 / float(mean_square), product)
         match -= whitened @ direction / mean_square.sqrt()  # training moves the weights against the gradient
         squared_norms += squares / mean_square
-    inner_products[:fitted] = _mirrored(inner_products[:fitted])
-    norms = squared_norms.cpu().double().sqrt().clamp(min=1e-12)
-    return inner_products.cpu() / norms[:, None] / norms[:fitted], match.cpu() / norms
+    inner_products[:pool] = _mirrored(inner_products[:pool])
+    norms = squared_norms.cpu().sqrt().clamp(min=1e-12)
+    return Comparison(inner_products.cpu().div_(norms[:, None]).div_(norms[:pool]), match.cpu().double() / norms)
 
 
 def _whiten(gradients: Tensor, change: Tensor, fitted: int, product: Product) -> tuple[Tensor, Tensor]:
@@ -129,9 +129,11 @@ def _whiten(gradients: Tensor, change: Tensor, fitted: int, product: Product) ->
     outputs = _ridged(_mirrored(outputs), _OUTPUT_RIDGE)
     # Only inner products follow, so a triangular root will do on this side.
     root = torch.linalg.solve_triangular(torch.linalg.cholesky(outputs), _identity(outputs), upper=False)
-    root = root.contiguous()
-    for block in gradients.split(BLOCK_RECORDS):
-        block.copy_(product(block, root))
+    edges = np.linspace(0, len(root), 1 + max(1, len(root) // _ROOT_ROWS), dtype=int).tolist()
+    for start, end in reversed(list(pairwise(edges))):  # from the last, since each needs the columns before it
+        rows = root[start:end, :end].contiguous()
+        for block in gradients.split(BLOCK_RECORDS):
+            block[..., start:end] = product(block[..., :end], rows)
     sizes, axes = torch.linalg.eigh(_ridged((gradients[:fitted] @ gradients[:fitted].mT).sum(0), _INPUT_RIDGE))
     # The update is M times the summed gradient, where M is symmetric, positive and unknown: it holds the adapter's A
     # and the optimiser's scaling. The nearest matrix with orthonormal rows is free of M, and it also tames the few

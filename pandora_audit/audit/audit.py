@@ -73,8 +73,11 @@ class Audit:
     ) -> None:
         settings = AuditOptions.parse({key: value for key, value in options.items() if value is not None}, "Audit")
         workspace = cache if isinstance(cache, Workspace) else Workspace(Cache(cache), progress)
-        self.inputs: Inputs = resolve_inputs(target, base, tokenizer, members, holdout, canaries, settings, workspace)
-        self.name = printable(name or self.inputs.models.target.describe().folder_name or "target")
+        inputs = resolve_inputs(target, base, tokenizer, members, holdout, canaries, settings, workspace)
+        self._start(inputs, printable(name or inputs.models.target.describe().folder_name or "target"), reference)
+
+    def _start(self, inputs: Inputs, name: str, reference: Any = None) -> None:
+        self.inputs, self.name = inputs, name
         self._reference = self._open_reference(reference)
         self._computed: dict[str, Any] = {}
         self._reported: dict[str, Measured] = {}
@@ -82,18 +85,6 @@ class Audit:
 
     def __repr__(self) -> str:
         return f"<Audit {self.name}>"
-
-    def first(self, count: int) -> Audit:
-        """Returns an audit of the first so many records a side of this one's sample. The two share their scores."""
-        options = self.inputs.options.model_copy(update={"max_members": count, "max_holdout": count})
-        part = object.__new__(Audit)
-        part.inputs, part.name, part._reference = (
-            replace(self.inputs, options=options, whole=self.inputs),
-            self.name,
-            None,
-        )
-        part._computed, part._reported, part._nonce = {}, {}, self._nonce
-        return part
 
     @property
     def is_remembered(self) -> bool:
@@ -296,6 +287,7 @@ class Audit:
         key.append([(each.name, self.inputs.attack_options(each)) for each in stack])
         if (name := digest("membership", key)) in self._computed:
             return self._computed[name]  # type: ignore[no-any-return]
+        is_part = self.inputs.whole is not None
         stacked, not_run = _run_each({each.name: partial(self._membership, each, {}, None) for each in stack})
 
         def under(index: int, records: AuditedRecords) -> Membership:
@@ -303,12 +295,14 @@ class Audit:
             scores = self._cached(
                 Scores,
                 [key, index, list(stacked)],
-                lambda: measurements.scores(self.readings[index], attack, options, other, known, beneath),
+                lambda: measurements.scores(self.readings[index], attack, options, other, known, beneath, is_part),
             )
             return measurements.membership(attack, scores, records, beneath, self.inputs.options.seed)
 
         readings = enumerate(self._summary().each)
         first, *rest = (under(*each) for each in readings if not (each[1].minor and attack.runs_the_model))
+        if attack.access == "weights" and not is_part:
+            self.inputs.models.workspace.scratch.clear()
         self._computed[name] = result = replace(first, other_readings=tuple(rest), not_run=not_run)
         return result
 

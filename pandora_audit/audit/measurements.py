@@ -27,6 +27,7 @@ def scores(
     reference: Scoring | None,
     known: int | None,
     stacked: Sequence[Membership],
+    brief: bool,
 ) -> Scores:
     if reading.labels.all():
         raise NotMeasurableError(
@@ -34,7 +35,7 @@ def scores(
         )
     evidence = reading.evidence.against(reference) if reference else reading.evidence
     columns = [np.concatenate([each.member_scores, each.holdout_scores]) for each in stacked]
-    return attack.scores(evidence, reading.labels, reading.groups, options, known=known, stacked=columns)
+    return attack.scores(evidence, reading.labels, reading.groups, options, known=known, stacked=columns, brief=brief)
 
 
 def membership(

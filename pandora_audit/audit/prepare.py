@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pandora_audit.audit.first_records import first_of_sample, first_of_survey
 from pandora_audit.audit.inputs import Inputs
-from pandora_audit.audit.rounds import first_of_sample, first_of_survey
 from pandora_audit.errors import InputError
 from pandora_audit.records.distilled import Distilled
 from pandora_audit.records.encoding import Encoder, candidate_encoders
@@ -45,7 +45,7 @@ class Prepared:
 
 
 def prepare(inputs: Inputs) -> Prepared:
-    sample, models, recipe = _draw_sample(inputs), inputs.models, inputs.recipe
+    sample, models, recipe = draw_sample(inputs), inputs.models, inputs.recipe
     if distilled := models.target.describe().distilled:
         sample = replace(sample, holdout=_without_text_of(distilled, sample.holdout))
     models.target.size()  # a model that cannot run is refused here
@@ -67,11 +67,11 @@ def _without_text_of(distilled: Distilled, holdout: Drawn) -> Drawn:
     )
 
 
-def _draw_sample(inputs: Inputs) -> Sample:
+def draw_sample(inputs: Inputs) -> Sample:
     """Returns the sample, which several targets share so that the training set is read once."""
     options, workspace = inputs.options, inputs.models.workspace
     if inputs.whole:
-        return first_of_sample(_draw_sample(inputs.whole), options.max_members, options.seed)
+        return first_of_sample(draw_sample(inputs.whole), options.max_members, options.seed)
     limits = options.model_dump(include={"max_members", "seed"})
     limits["max_holdout"] = options.holdout_size
 
@@ -88,7 +88,7 @@ def take_survey(inputs: Inputs, sample: Sample) -> Survey:
     """Returns what is repeated in the whole training set. Several targets share it."""
     options, target, records = inputs.options, inputs.models.target, sample.members.records
     if inputs.whole:
-        whole = _draw_sample(inputs.whole)
+        whole = draw_sample(inputs.whole)
         return first_of_survey(
             take_survey(inputs.whole, whole), whole, options.max_members, options.secrets, target.tokenizer
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from pandora_audit.audit.inputs import Inputs
-from pandora_audit.audit.prepare import EncodedRecord, Prepared, encode, groups_of, labels_of, people_of
+from pandora_audit.audit.prepare import EncodedRecord, Prepared, draw_sample, encode, groups_of, labels_of, people_of
 from pandora_audit.audit.readings import Reading
 from pandora_audit.extraction.attempts import Outcome, try_windows
 from pandora_audit.extraction.by_generation import prompted
@@ -60,7 +60,12 @@ def novelty_of(
     members = encode(prepared.sample.members, encoder)
     records = list({id(each.record): each for each in [*members, *others]}.values())
     evidence = inputs.models.evidence([each.tokens for each in records], Selection("all"), [NOWHERE] * len(records))
-    found = measure_novelty(evidence, [each.record.person for each in members], inputs.options.secrets)
+    # A part of the sample is too small to show which text is a template.
+    scored = {id(each.record) for each in members}
+    whole = encode(draw_sample(inputs.whole).members, encoder) if inputs.whole else members
+    rest = [each for each in whole if id(each.record) not in scored]
+    people, unscored = [each.record.person for each in rest + members], [each.tokens.sequence for each in rest]
+    found = measure_novelty(evidence, people, inputs.options.secrets, unscored)
     return {id(each.record): novelty for each, novelty in zip(records, found, strict=True)}
 
 

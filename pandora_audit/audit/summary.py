@@ -82,7 +82,7 @@ def _audited_records(inputs: Inputs, sample: Sample, reading: Reading) -> Audite
     def side(*, member: bool) -> Side:
         indices = np.flatnonzero(reading.labels == member).tolist()
         loss, base_loss = (
-            float(np.mean([stats[index].loss for index in indices])) if indices and stats else None
+            float(np.nanmean([stats[index].loss for index in indices])) if indices and stats else None
             for stats in ([] if inputs.models.only_writes else evidence.target, evidence.base)
         )
         shuffled = [hashlib.sha256(secret + keys[index]).digest() for index in indices]
@@ -132,6 +132,8 @@ def _context_auc(reading: Reading) -> float | None:
     context = reading.selecting(Selection("context", reading.evidence.selection.max_length))
     labels = context.labels
     if labels.all() or not labels.any() or reading.evidence.models.only_writes:
+        return None
+    if np.isnan([each.loss for each in context.evidence.target]).any():
         return None
     attack = ATTACKS["flora" if context.evidence.base else "loss"]
     scores = np.array(attack.scores(context.evidence, labels, context.groups, {}).values)

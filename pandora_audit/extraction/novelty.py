@@ -35,22 +35,27 @@ class Novelty:
     """True if its letters stand earlier in the record, as when a reply rearranges the words of its prompt."""
 
 
-def measure_novelty(evidence: Evidence, people: Sequence[int | None], options: SecretOptions) -> list[Novelty]:
-    """Returns each record's novelty. The first records, one for each of `people`, are the sample of the members."""
-    sequences = [each.sequence for each in evidence.tokens]
-    lengths = np.array([len(each) for each in sequences])
-    ids, owners = np.concatenate(sequences).astype(np.uint64), np.repeat(np.arange(len(lengths)), lengths)
+def measure_novelty(
+    evidence: Evidence, people: Sequence[int | None], options: SecretOptions, unscored: Sequence[Ints] = ()
+) -> list[Novelty]:
+    """Returns each record's novelty.
+
+    Templates are learned from the sampled members, one for each of `people`: the `unscored`, then the first records.
+    """
+    sequences, skipped = [each.sequence for each in evidence.tokens], sum(map(len, unscored))
+    lengths = np.array([len(each) for each in [*unscored, *sequences]])
+    ids, owners = np.concatenate([*unscored, *sequences]).astype(np.uint64), np.arange(len(lengths)).repeat(lengths)
     grams = _gram_hashes(ids, lengths, max(_TEMPLATE_ORDERS))
 
-    template = _template_bits(grams, owners, people)
+    template = _template_bits(grams, owners, people)[skipped:]
     speller = Speller(evidence.models.target.tokenizer)
-    given = _copied(grams[_COPY_TOKENS], owners) | _public(sequences, speller, options)
+    given = _copied(grams[_COPY_TOKENS], owners)[skipped:] | _public(sequences, speller, options)
     if evidence.base_all is None:
-        base = np.full(len(ids), _BITS_WITH_NO_BASE)
+        base = np.full(len(template), _BITS_WITH_NO_BASE)
     else:
         base = np.concatenate([np.append(0, -each.logp * ~each.correct) for each in evidence.base_all]) / np.log(2)
     bits = np.where(given, 0, np.minimum(base, template).clip(max=_MOST_BITS))
-    parts = (np.split(each, lengths.cumsum()[:-1]) for each in (bits, ~given & (template >= 1)))
+    parts = (np.split(each, lengths[len(unscored) :].cumsum()[:-1]) for each in (bits, ~given & (template >= 1)))
     return list(map(Novelty, *parts, [_seen(each, speller) for each in sequences], strict=True))
 
 

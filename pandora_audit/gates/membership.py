@@ -1,6 +1,7 @@
 """Gates on how well an attack tells members from holdout records."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -127,7 +128,9 @@ class AucGate(MembershipGate):
         return result.auc
 
     def lower_bound(self, curve: Roc, alpha: float) -> float:
-        return curve.auc_at(alpha).low
+        # The wider bound of an attack that learns is for figures near chance. Here it also has fewer records to learn
+        # from than in the full run, and so understates that run's figure.
+        return replace(curve, cross_fitted=False).auc_at(alpha).low
 
     def bound(self, value: float) -> power.Bound:
         return power.auc_bound(value)

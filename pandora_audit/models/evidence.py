@@ -137,7 +137,10 @@ class Evidence:
     tokens: Sequence[Tokens]
     selection: Selection
     target_all: list[TokenStats]
-    """For each record, the target's statistics of every token after the first, whether selected or not."""
+    """For each record, the target's statistics of every token after the first, whether selected or not.
+
+    They are NaN for a record that an early round has not scored.
+    """
     base_all: list[TokenStats] | None
 
     def once[T](self, name: Hashable, compute: Callable[[], T]) -> T:
@@ -210,7 +213,7 @@ class Evidence:
     @property
     def shift(self) -> float:
         """The root mean square of the `gains`, which says how far fine-tuning has moved the model."""
-        return float(np.sqrt(np.mean(np.concatenate(self.gains) ** 2)))
+        return float(np.sqrt(np.nanmean(np.concatenate(self.gains) ** 2)))
 
     @cached_property
     def spans(self) -> list[Span]:

@@ -1,6 +1,6 @@
-"""Faster fp32 kernels for the CPU. With `local/held.py`, it has every private torch call and patched `forward`.
+"""Faster fp32 kernels for the CPU. With `int8.py` and `local/held.py`, it has all private torch calls and patches.
 
-`model.fast_kernels = false` turns both off.
+`model.fast_kernels = false` turns them off.
 """
 
 import math
@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
+
+from pandora_audit.models import int8
 
 BITS_PER_NAT = 1 / math.log(2)
 """On a CPU, `exp2` is several times faster than `exp`, and far faster where the result underflows."""
@@ -110,7 +112,11 @@ class _Product(torch.autograd.Function):
 
 
 def _linear(layer: Any, packs: PackedWeights, x: Tensor) -> Tensor:
-    return product(x, layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias, packs)
+    return product(x, _weight_of(layer), layer.bias, packs)
+
+
+def _weight_of(layer: Any) -> Tensor:
+    return layer.weight.T if type(layer) is Conv1D else layer.weight  # type: ignore[no-any-return]
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -122,20 +128,24 @@ def _gelu(x: Tensor) -> Tensor:
 
 
 @contextmanager
-def accelerated(module: torch.nn.Module, *, frozen: bool = False) -> Iterator[None]:
+def accelerated(module: torch.nn.Module, *, frozen: bool = False, rough: bool = False) -> Iterator[None]:
     """Runs the same mathematics through faster kernels, and leaves the module as it was found.
 
-    `frozen` promises that no weight is written to meanwhile.
+    `frozen` promises that no weight is written to meanwhile. With `rough`, gradients go back through the
+    linear layers in 8 bits, as far as there is room for those copies.
     """
     # glibc gives freed memory back to the system, and faults it in again for the next batch, until it has seen a block
     # this large come and go (see M_MMAP_THRESHOLD in mallopt(3)).
     torch.empty(31 << 20, dtype=torch.uint8)
-    packs, changed = PackedWeights(PACKED_BYTES * frozen), []
+    packs, changed, room = PackedWeights(PACKED_BYTES * frozen), [], PACKED_BYTES * rough
     for layer in module.modules():
         if "forward" in vars(layer):  # someone else's hook, such as Accelerate's
             continue
         if type(layer) in (torch.nn.Linear, Conv1D):
-            layer.forward = partial(_linear, layer, packs)
+            layer.forward, weight = partial(_linear, layer, packs), _weight_of(layer)
+            if weight.numel() <= room and int8.suits(weight):
+                layer.forward = partial(int8.with_rough_slope, layer.forward, int8.Matrix(weight.detach().T))
+                room -= weight.numel()
         elif type(layer) is NewGELUActivation:
             layer.forward = _gelu
         else:

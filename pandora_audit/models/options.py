@@ -16,7 +16,7 @@ class ModelOptions(Settings):
     base_revision: str | None = None
     trust_remote_code: bool = False
     fast_kernels: bool = True
-    """Whether to use private torch calls and patched `forward`s, which give the same figures for less."""
+    """Whether to use private torch calls and patched `forward`s, which give the same figures, up to noise, for less."""
 
     # For a model behind a URL.
     name: str | None = None

@@ -17,6 +17,8 @@ class Workspace:
     progress: Progress = silent
     ranks: Ranks | None = None
     """The other processes under torchrun."""
+    scratch: dict[object, Any] = field(default_factory=dict, init=False)
+    """What is too large to keep once an attack has run on every reading of the whole sample."""
     _computed: dict[object, Any] = field(default_factory=dict, init=False)
 
     def once[T](self, key: object, compute: Callable[[], T]) -> T:

@@ -39,6 +39,7 @@ _LONGEST_GENERATED = 512
 _FEWEST_TEXTS = 10
 _SPARE = 3  # so many times more rows are drawn than are wanted, since screening leaves some out
 _LOSS_RECORDS = 300
+_SHIFT_RECORDS = 64
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,14 @@ def distil(
             "secrets. Give other text with --text. If the target recites its rows, `clean` them and train again."
         )
 
-    evidence = models.evidence([tokens[index] for index in kept], Selection("all"))
+    tokens = [tokens[index] for index in kept]
+    taught = replace(replace(models, base=None).evidence(tokens, Selection("all")), models=models)
+    shift = models.evidence(tokens[:_SHIFT_RECORDS], Selection("all")).shift  # all that the base is asked for
     progress = partial(models.workspace.progress, f"Distilling {models.target.name}")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
         (folder := Path(temporary, "student")).mkdir()
-        base.save_student(lessons_of(evidence), Fit(max(evidence.shift, 1e-6), epochs, models.seed, progress), folder)
+        base.save_student(lessons_of(taught), Fit(max(shift, 1e-6), epochs, models.seed, progress), folder)
         models.target.tokenizer.save_pretrained(folder)
         used = Distilled.of((records[index].full_text for index in kept), generated=text is None)
         (folder / DISTILLED_FILE).write_text(used.model_dump_json())

@@ -9,7 +9,7 @@ from benchmarks import plain
 from pandora_audit import GateError, assert_auc_below
 from pandora_audit.attacks.gradient_store import GradientStore
 from pandora_audit.attacks.registry import ATTACKS
-from pandora_audit.attacks.trace import trace_scores
+from pandora_audit.attacks.trace import compare
 from pandora_audit.attacks.trace_reach import Reach
 from pandora_audit.models.interface import Size
 from pandora_audit.models.kernels import product
@@ -120,9 +120,10 @@ def test_two_halves_of_a_holdout_average_chance(world, name):
 def test_a_wide_layer_is_read_a_slab_at_a_time_and_zeros_give_no_nan():
     torch.manual_seed(0)
     gradients = torch.randn(80, 32, 2500) * 1e8
-    slabs = GradientStore([-gradients[:20].sum(0), torch.zeros(2, 9)], 80)
-    slabs.add(list(range(80)), [gradients, torch.zeros(80, 2, 9)])
-    scores = trace_scores(slabs, np.arange(40, 80), np.zeros(40, bool), np.arange(40), product)
+    slabs = GradientStore([-gradients[:20].sum(0), torch.zeros(2, 9)])
+    slabs.add([gradients, torch.zeros(80, 2, 9)])
+    found = compare(slabs, np.arange(80)[::-1].copy(), 40, 40, product)
+    scores = found.scores(np.arange(40), np.zeros(40, bool), np.arange(40, 80))[::-1]
     assert max(slab.shape[-1] for slab, _ in slabs.read(np.arange(2))) <= 1024
     assert Roc.of(scores[:20], scores[20:]).auc.value > 0.95
 
@@ -170,11 +171,21 @@ def test_a_large_update_of_templated_notes_is_traced(world):
 def test_an_attacker_who_knows_no_members_learns_from_the_holdout_alone(light, monkeypatch):
     known = []
 
-    def noting(store, others, labels, *rest):
-        known.append(bool(labels.any()))
-        return trace_scores(store, others, labels, *rest)
+    def noting(store, rows, count, *rest):
+        known.append(set(rows[:count].tolist()))
+        return compare(store, rows, count, *rest)
 
-    monkeypatch.setattr("pandora_audit.attacks.trace.trace_scores", noting)
+    monkeypatch.setattr("pandora_audit.attacks.trace.compare", noting)
     result = light.membership("update_trace", strength=0.3)
-    assert known == [True] * 10 + [False] * 10
+    assert list(map(len, known)) == [600] * 2 + [240] * 10
+    assert len(set().union(*known[2:])) == 300
     assert 0.65 < result.without_members.auc.value < result.auc.value + 0.02
+
+
+def test_the_store_gives_back_each_row_however_the_batches_fall():
+    gradients = torch.randn(300, 3, 1500) * torch.logspace(-8, 8, 300)[:, None, None]
+    store, wanted = GradientStore([torch.zeros(3, 1500)]), np.random.default_rng(0).permutation(300)[:200]
+    for batch in gradients.split([1, 127, 5, 167]):
+        store.add([batch])
+    found = torch.cat([slab.clone() for slab, _ in store.read(wanted)], 2)
+    assert ((found - gradients[wanted]).norm(dim=(1, 2)) / gradients[wanted].norm(dim=(1, 2))).max() < 1e-3

@@ -34,6 +34,12 @@ def test_a_second_candidate_or_more_records_score_only_what_is_new(world, tmp_pa
     assert scored == [120, 120, 120, 7, 7]
 
 
+def test_the_next_release_has_the_base_score_only_the_new_rows(world, tmp_path, scored):
+    world.leaky_lora.audit(cache=tmp_path).cohort()
+    world.light_lora.audit(cache=tmp_path, members=world.many[:6] + world.few, holdout=world.unseen_few).cohort()
+    assert scored == [120, 120, 126, 6]
+
+
 def test_new_weights_or_data_at_an_old_path_and_time_are_noticed(world, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
     folder, members = Path(shutil.copytree(world.safe.target, tmp_path / "model")), tmp_path / "members.jsonl"

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,3 +167,9 @@ def test_equally_leaky_models_pass_and_a_leakier_one_does_not(shift, rise, least
 def test_a_small_rise_in_extraction_is_held_to_a_small_margin(world, steady, baseline):
     rise = compare(str(baseline), steady().results(REQUEST)).rises["extractable fraction"]
     assert rise.estimate.high < rise.margin <= 0.025
+
+
+def test_a_stored_baseline_of_format_2_still_finds_its_records(steady):
+    stored = Path(__file__).parents[1] / "stored" / "format-2" / "baseline.json"
+    gate = RegressionGate(baseline=str(stored))
+    assert "Compared on 400 records" in gate.read(steady().results(gate.request), None).basis[0]

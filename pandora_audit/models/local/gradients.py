@@ -79,7 +79,7 @@ def _head_slope(
         weights, rescale = _exp_(logits.sub_(top)), (previous - top).exp()
         mass = mass * rescale + weights.sum(1, keepdim=True)
         weights = weights if finish == Finish() else weights.mul_(slopes)
-        expected.mul_(rescale).add_(network.product(weights.to(weight.dtype), weight[words].T))
+        expected.mul_(rescale).add_(network.head.mixture(weights, words))
     rows, bias = weight[choices].float(), network.head.layer.bias  # (tokens, 2, width)
     chosen = finish.of((rows @ hidden.to(rows)[..., None])[..., 0] + (0 if bias is None else bias[choices]))
     gaps: Tensor = (expected / mass)[:, None] - rows * finish.slope(chosen[..., None])

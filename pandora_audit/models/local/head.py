@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pandora_audit.models import int8
 from pandora_audit.models.kernels import Product
 
 TILE_TOKENS = 1024
@@ -47,6 +48,8 @@ class Head:
     finish: Finish = Finish()
     replay: Callable[[Tensor], Tensor] | None = None
     """Runs hidden states through the model's own end, for a model that does more there than a `Finish` can say."""
+    rough: int8.Mixer | None = None
+    """Takes over `mixture`."""
 
     @property
     def tiled(self) -> bool:
@@ -84,3 +87,8 @@ class Head:
             tile = self.product(hidden, weight[words].to(hidden), bias if bias is None else bias[words]).float()
             tile = tile if late == 1 else tile.mul_(late)
             yield words, torch.add(tile.new_full((1,), -cap), tile.sigmoid_(), alpha=2 * cap, out=tile) if cap else tile
+
+    def mixture(self, shares: Tensor, words: slice) -> Tensor:
+        """Returns the sum of these words' rows for each token, weighed by (tokens, words) shares of at least 0."""
+        weight = self.layer.weight
+        return self.rough(shares, words) if self.rough else self.product(shares.to(weight.dtype), weight[words].T)

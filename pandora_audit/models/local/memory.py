@@ -56,6 +56,7 @@ def forecast(spec: ModelSpec, job: Job) -> Memory | None:
     if device.type == "cpu":
         packs = spec.options.fast_kernels and not held and not spec.quantization and onednn_is_faster()
         overhead = _HOST_BYTES + packs * min(PACKED_BYTES, one * (1 + job.students))
+        overhead += (spec.options.fast_kernels and not held and job.students) * min(one // 4, PACKED_BYTES)  # 8 bits
     else:
         overhead = _DEVICE_BYTES
     own = psutil.Process().memory_info().rss * (device.type == "cpu")

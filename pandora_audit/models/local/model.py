@@ -234,7 +234,7 @@ class Model(Scoring):
             yield from self.score(sequences)
 
     def imitate(self, lessons: Sequence[Lesson], sequences: Sequence[Ints], fit: Fit) -> list[Floats]:
-        with self.network.running(gradients=True) as network:
+        with self.network.running(gradients=True, rough=True) as network:
             return student.imitate(network, lessons, sequences, fit)
 
     def save_student(self, lessons: Sequence[Lesson], fit: Fit, folder: Path) -> None:

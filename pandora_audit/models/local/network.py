@@ -5,6 +5,7 @@ against the model's own forward pass before it is used.
 """
 
 import copy
+import dataclasses
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor
 
 from pandora_audit.errors import InputError, NotMeasurableError
-from pandora_audit.models.kernels import accelerated, matrix_product
+from pandora_audit.models import int8
+from pandora_audit.models.kernels import PACKED_BYTES, accelerated, matrix_product
 from pandora_audit.models.local.head import Finish, Head
 from pandora_audit.models.local.held import HeldWeight
 from pandora_audit.models.local.layers import is_float, linear_layers, matrix_layers, without_wrapper
@@ -93,12 +95,26 @@ class Network:
             return self.module(input_ids=self._probe[:, :1], use_cache=False).logits[0, :, 0]  # type: ignore[no-any-return]
 
     @contextmanager
-    def running(self, *, gradients: bool = False) -> Iterator[Network]:
-        """Makes the model ready for the methods below, and leaves a live model as it was found."""
-        kernels = accelerated(self.module, frozen=True) if self._fast_kernels else nullcontext()
+    def running(self, *, gradients: bool = False, rough: bool = False) -> Iterator[Network]:
+        """Makes the model ready for the methods below, and leaves a live model as it was found.
+
+        With `rough`, gradients may be off by a few percent. The forward pass stays exact.
+        """
+        kernels = accelerated(self.module, frozen=True, rough=rough) if self._fast_kernels else nullcontext()
+        head = self._rough_head() if rough and self._fast_kernels else nullcontext()
         no_autocast = torch.autocast(self.device.type, enabled=False)
-        with self._evaluating(), exact_4bit(self.module), kernels, no_autocast, torch.set_grad_enabled(gradients):
+        with self._evaluating(), exact_4bit(self.module), kernels, no_autocast, head, torch.set_grad_enabled(gradients):
             yield self
+
+    @contextmanager
+    def _rough_head(self) -> Iterator[None]:
+        exact = self.head
+        if exact.tiled and int8.suits(weight := exact.layer.weight) and weight.numel() <= PACKED_BYTES:
+            self.head = dataclasses.replace(exact, rough=int8.Mixer(weight.detach()))
+        try:
+            yield
+        finally:
+            self.head = exact
 
     @property
     def weights(self) -> list[torch.nn.Parameter]:

@@ -56,7 +56,7 @@ def update_gradients(
 
     # A long opening that many records share adds little that tells them apart, so it is run once and held fixed.
     sequences = [ids[: places[-1] + 1] for ids, places in spans]
-    with network.running(gradients=True), ExitStack() as stack:
+    with network.running(gradients=True, rough=True), ExitStack() as stack:
         groups = list(by_opening(network, sequences, _SHARED_TOKENS))
         by_layer = defaultdict(list)
         for update in updates:
