@@ -1,3 +1,6 @@
+import gc
+import json
+import os
 import sys
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,9 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from peft import LoraConfig, get_peft_model
 from safetensors.numpy import load
+from threadpoolctl import threadpool_limits
 
 from benchmarks import plain
 from pandora_audit import Audit
@@ -17,7 +22,27 @@ from tests import tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
-torch.set_num_threads(1)  # tiny models gain nothing from threads, and the subprocess tests need the other core
+
+
+def pytest_collection_finish():
+    """Tiny models gain nothing from threads, which only spin while the other worker needs the core."""
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    gc.set_threshold(50_000)  # each full collection walks all the imported libraries
+
+
+def made_once(make):
+    """Makes a part of the `World` on first use. xdist's workers share it, as they share the cache."""
+
+    def shared(world):
+        note = world.folder / f"{make.__name__}.json"
+        with FileLock(f"{note}.lock"):
+            if not note.exists():
+                note.write_text(json.dumps(make(world), default=vars))
+        found = json.loads(note.read_text())
+        return Subject(**found) if isinstance(found, dict) else found
+
+    return cached_property(shared)
 
 
 @dataclass(frozen=True)
@@ -42,7 +67,7 @@ class World:
         self.few, self.unseen_few = tiny.texts(60, 1), tiny.texts(60, 2)
         self.many, self.unseen = tiny.texts(1200, 3), tiny.texts(1200, 4)
 
-    @cached_property
+    @made_once
     def base(self):
         """Knows the words, but not how common each is."""
         rng = np.random.default_rng(0)
@@ -56,26 +81,25 @@ class World:
         return plain.load(self.base)
 
     def subject(self, name, module, members, holdout, **options):
-        target = tiny.save(module, self.folder / name, **options)
+        folder = self.folder / os.environ.get("PYTEST_XDIST_WORKER", "")  # two may make a subject of one name at once
+        target = tiny.save(module, folder / name, **options)
         sides = {"members": members, "holdout": holdout}
-        return Subject(
-            target, self.base, *(tiny.write_rows(self.folder / f"{name}-{k}.jsonl", v) for k, v in sides.items())
-        )
+        return Subject(target, self.base, *(tiny.write_rows(folder / f"{name}-{k}.jsonl", v) for k, v in sides.items()))
 
-    @cached_property
+    @made_once
     def leaky(self):
         """A full fine-tune that recites its 60 members."""
         module = tiny.train(self.fresh(), tiny.encode(self.few), epochs=40, rate=4e-3)
         return self.subject("leaky", module, self.few, self.unseen_few)
 
-    @cached_property
+    @made_once
     def leaky_lora(self):
         torch.manual_seed(0)
         module = get_peft_model(self.fresh(), LoraConfig(r=32, lora_alpha=64, target_modules="all-linear"))
         tiny.train(module, tiny.encode(self.few), epochs=80, rate=4e-3)
         return self.subject("leaky_lora", module, self.few, self.unseen_few, with_tokenizer=False)
 
-    @cached_property
+    @made_once
     def light_lora(self):
         """Its outputs give little away, and its weights a good deal."""
         torch.manual_seed(0)
@@ -83,7 +107,7 @@ class World:
         tiny.train(module, tiny.encode(self.many[:300]), epochs=2, rate=2e-4)
         return self.subject("light_lora", module, self.many[:300], self.unseen[:300], with_tokenizer=False)
 
-    @cached_property
+    @made_once
     def safe(self):
         """Trained once on its members, among so many other rows that none of them stands out."""
         rows = tiny.encode(self.many + tiny.texts(10_800, 5))
@@ -92,8 +116,15 @@ class World:
 
 
 @pytest.fixture(scope="session")
-def world(tmp_path_factory):
-    return World(tmp_path_factory.mktemp("world"))
+def run_folder(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def world(run_folder):
+    (run_folder / "world").mkdir(exist_ok=True)
+    return World(run_folder / "world")
 
 
 @pytest.fixture(scope="session")
@@ -102,8 +133,8 @@ def leaky_audit(world):
 
 
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def shared_cache(run_folder):
+    return Cache(run_folder / "cache").folder
 
 
 @pytest.fixture

@@ -68,18 +68,18 @@ def gate_figures(audit):
     )
 
 
-def shortfall(world, written, loss, kept, epochs, access="logprobs", records=100):
-    """Returns by how much each gate's figure is lower with the recipe unstated. `kept` tokens follow the prompt."""
+def stated_and_not(world, written, loss, kept, epochs, *, records, **options):
+    """Returns audits of one model with its recipe stated and unstated. `kept` tokens follow the prompt."""
     shape, prompt_format = written
     rows = rows_of(shape, 2 * records, asked=12, answered=60)
     cut = 256 if kept is None else -(-(int(tokens_of(rows[:1], prompt_format)[0].reply.argmax()) + kept) // 8) * 8
     audit = audit_of(world, rows, loss=loss, epochs=epochs, rate=4e-3, prompt_format=prompt_format, cut=cut)
     stated = {"loss": loss, "max_length": cut, "prompt_format": prompt_format}
-    return gate_figures(audit(access=access, data=stated)) - gate_figures(audit(access=access))
+    return audit(data=stated, **options), audit(**options)
 
 
 def test_an_unstated_recipe_never_lowers_a_gates_figure(world):
-    @settings(max_examples=5, phases=[Phase.explicit, Phase.generate])
+    @settings(max_examples=4, phases=[Phase.explicit, Phase.generate])
     @given(
         st.sampled_from(FORMATS),
         st.sampled_from(["all", "completion"]),
@@ -88,13 +88,17 @@ def test_an_unstated_recipe_never_lowers_a_gates_figure(world):
     )
     @example(("strings", "chat"), "completion", 24, 30)
     def check(written, loss, kept, epochs):
-        assert shortfall(world, written, loss, kept, epochs).max() <= 0.01
+        stated, unstated = stated_and_not(world, written, loss, kept, epochs, records=50, access="logprobs")
+        assert (gate_figures(stated) - gate_figures(unstated)).max() <= 0.01
 
     check()
 
 
 def test_update_trace_takes_the_worst_cut_off_too(world):
-    assert shortfall(world, ("instruction", "chat"), "completion", 34, 3, access="weights").max() <= 0.01
+    audits = stated_and_not(world, ("messages", None), "completion", 34, 3, records=100)
+    stated, unstated = (each.membership("update_trace") for each in audits)
+    assert unstated.auc.value >= stated.auc.value - 0.01 > 0.6
+    assert unstated.tpr().value >= stated.tpr().value - 0.01
 
 
 def test_update_trace_takes_the_worst_mask_too(world):

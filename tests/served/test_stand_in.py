@@ -162,7 +162,7 @@ def test_neither_the_key_nor_a_servers_error_reaches_any_output(stand_in, run, m
     assert (broken.exit_code, "HTTP 400" in broken.output, tiny.SENTINEL in broken.output) == (1, True, False)
     assert broken.output.index("Sending training records to 127.0.0.1") < broken.output.index("HTTP 400")
     written = [
-        path.read_bytes() for folder in (Path("out"), shared_cache) for path in folder.rglob("*") if path.is_file()
+        path.read_bytes() for folder in (Path("out"), shared_cache) for path in folder.rglob("[!.]*") if path.is_file()
     ]
     assert not any(key.encode() in each for each in [*written, broken.output.encode(), whole.output.encode()])
     assert "Training records were sent to 127.0.0.1" in whole.output

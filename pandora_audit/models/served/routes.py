@@ -111,9 +111,9 @@ def _llama_fields(server: Server) -> dict[str, Any]:
         "frequency_penalty": 0,
         "dry_multiplier": 0,
     }
-    return {"model": server.model, "cache_prompt": True, **neutral} | (
-        {"lora": server.adapters} if server.adapters else {}
-    )
+    # Its store of prompts does not note which adapters were on, so the base could go on from the target's states.
+    adapters = {"lora": server.adapters} if server.adapters else {}
+    return {"model": server.model, "cache_prompt": not adapters, **neutral, **adapters}
 
 
 def _table(host: str, values: Any, top: Any) -> TokenStats:
