@@ -72,8 +72,8 @@ def norms_of(values: Tensor) -> Tensor:
 
 
 def joined(norms: Tensor) -> Tensor:
-    """Returns the three norms of a whole, from (parts, 3) norms of its parts."""
-    return torch.stack([norms[:, 0].sum(), norms[:, 1].norm(), norms[:, 2].amax()])
+    """Returns the three norms of a whole, from (parts, ..., 3) norms of its parts."""
+    return torch.stack([norms[..., 0].sum(0), norms[..., 1].norm(dim=0), norms[..., 2].amax(0)], -1)
 
 
 class _Reducer:
@@ -92,12 +92,23 @@ class _Reducer:
     def take(self, index: int, within: int, gradient: Tensor) -> None:
         flat, start = gradient.reshape(-1), self._starts[index] + within
         if self._extra == "jl":
-            for part, offset, piece in self._pieces(flat, start, JL_PARTS):
+            for part, offset, piece in self._pieces(flat, start):
                 self._sketch[part] += self._sketched(piece, offset).to(self._sketch)
         if self._extra == "balanced":
-            for chunk, _, piece in self._pieces(flat, start, BALANCED_CHUNKS):
-                self._chunks[chunk] = joined(torch.stack([self._chunks[chunk], norms_of(piece).to(self._chunks)]))
+            self._add_to_chunks(flat.abs_(), start)
         self._layers[index] = joined(torch.stack([self._layers[index], norms_of(flat).to(self._layers)]))
+
+    def _add_to_chunks(self, sizes: Tensor, start: int) -> None:
+        """Takes the rest of the chunk that is open, then all whole chunks at once, then the start of the next."""
+        width = -(-self._starts[-1] // BALANCED_CHUNKS)
+        first = min(-start % width, len(sizes))
+        last = len(sizes) - (len(sizes) - first) % width
+        pieces = sizes[None, :first], sizes[first:last].view(-1, width), sizes[None, last:]
+        for at, rows in zip((0, first, last), pieces, strict=True):
+            if rows.numel():
+                own = self._chunks[(start + at) // width :][: len(rows)]
+                new = torch.stack([rows.sum(1), rows.norm(dim=1), rows.amax(1)], 1).to(own)
+                own.copy_(joined(torch.stack([own, new])))
 
     def features(self) -> dict[str, Tensor]:
         extras = {"balanced": self._chunks, "jl": self._sketch}
@@ -105,9 +116,9 @@ class _Reducer:
             name: table for name, table in extras.items() if name == self._extra
         }
 
-    def _pieces(self, flat: Tensor, start: int, parts: int) -> list[tuple[int, int, Tensor]]:
-        """Cuts a tensor where it falls among equal parts of the whole gradient, into (part, offset, piece)."""
-        size = -(-self._starts[-1] // parts)
+    def _pieces(self, flat: Tensor, start: int) -> list[tuple[int, int, Tensor]]:
+        """Cuts a tensor where it falls among the equal parts that are sketched, into (part, offset, piece)."""
+        size = -(-self._starts[-1] // JL_PARTS)
         touched = range(start // size, (start + len(flat) - 1) // size + 1)
         offsets = [max(part * size, start) for part in touched]
         return [

@@ -37,6 +37,8 @@ def test_gradient_norms_match_two_plain_passes(world, monkeypatch, family, chang
     )
     chunks = weight_features(evidence, "balanced")["balanced"].reshape(3, 2000, 3)
     np.testing.assert_allclose(chunks[..., 0].sum(1), expected[:, -2, 0], rtol=1e-3)
+    np.testing.assert_allclose(np.linalg.norm(chunks[..., 1], axis=1), expected[:, -2, 1], rtol=1e-3)
+    np.testing.assert_allclose(chunks[..., 2].max(1), expected[:, -2, 2], rtol=1e-3)
     np.testing.assert_allclose(np.linalg.norm(feature_set(evidence, "jl"), axis=1), expected[:, -2, 1], rtol=0.25)
     assert not module.get_input_embeddings().sparse
 
