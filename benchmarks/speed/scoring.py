@@ -35,6 +35,8 @@ def inputs(corpora, folder):
     config = Qwen2Config(vocab_size=151_936, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
     for part in (AutoModelForCausalLM.from_config(config), tokenizer):
         part.save_pretrained(folder / "wide")
+    # transformers loads it with Qwen2's rules for splitting. If the file kept GPT-2's, an audit would score both ways.
+    AutoTokenizer.from_pretrained(folder / "wide").save_pretrained(folder / "wide")
     yield "150,000-token vocabulary", str(folder / "wide"), texts(corpora / "wikitext.jsonl", tokens=128)
 
 

@@ -38,7 +38,8 @@ def _steps(target: Findings, given: Arguments | None, passing: list[str]) -> Ite
         yield "Mend the failed health checks first: they may distort every figure."
     if passing:
         yield f"Consider releasing {passing[-1]} instead, which passes. Compare their holdout loss."
-    if target.clearance.serving != "fail" and target.clearance.publishing == "fail":
+    # Without `mimic`, as after an early stop, nothing shows that the model would pass if it were only served.
+    if "mimic" in target.attacks and target.clearance.serving != "fail" and target.clearance.publishing == "fail":
         yield (
             "Only attacks on the weights broke a limit. Serve the model without publishing its weights, adapter or "
             'merged, and then gate with `access = "logits"`.'

@@ -57,6 +57,7 @@ def test_an_adapter_stops_on_its_weights_with_few_records_scored(pytester, world
     [target] = json.loads((pytester.path / "out/report.json").read_text())["targets"]
     assert (result.ret, records_scored(own_cache), sum(traced)) == (1, [32, 32], 2 * target["members"]["audited"])
     assert 0 < target["member_loss"] < 10
+    result.stdout.no_fnmatch_line("*Serve the model*")  # `mimic` has not run
 
 
 def test_rounds_that_stop_nothing_take_no_gradient_twice_and_change_no_figure(world, tmp_path, monkeypatch, traced):
