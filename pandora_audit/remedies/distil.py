@@ -19,7 +19,7 @@ from pandora_audit.audit.prepare import encode
 from pandora_audit.audit.readings import plausible_encoders
 from pandora_audit.errors import InputError
 from pandora_audit.models.decoding import Decoding
-from pandora_audit.models.evidence import ModelPair
+from pandora_audit.models.evidence import Evidence, ModelPair
 from pandora_audit.models.interface import Fit, Generating, Tunable
 from pandora_audit.models.registry import open_model
 from pandora_audit.records.distilled import DISTILLED_FILE, Distilled
@@ -92,13 +92,13 @@ def distil(
         )
 
     tokens = [tokens[index] for index in kept]
-    taught = replace(replace(models, base=None).evidence(tokens, Selection("all")), models=models)
-    shift = models.evidence(tokens[:_SHIFT_RECORDS], Selection("all")).shift  # all that the base is asked for
+    compared = _on_trained_tokens(models, tokens[:_SHIFT_RECORDS])  # all that the base is asked for
+    taught = replace(replace(models, base=None).evidence(tokens, compared.selection), models=models)
     progress = partial(models.workspace.progress, f"Distilling {models.target.name}")
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
         (folder := Path(temporary, "student")).mkdir()
-        base.save_student(lessons_of(taught), Fit(max(shift, 1e-6), epochs, models.seed, progress), folder)
+        base.save_student(lessons_of(taught), Fit(max(compared.shift, 1e-6), epochs, models.seed, progress), folder)
         models.target.tokenizer.save_pretrained(folder)
         used = Distilled.of((records[index].full_text for index in kept), generated=text is None)
         (folder / DISTILLED_FILE).write_text(used.model_dump_json())
@@ -106,6 +106,13 @@ def distil(
             (folder / RECIPE_FILE).write_text(Training(format=1, data=recipe).model_dump_json(exclude_unset=True))
         os.rename(folder, out)
     return Distillation(len(kept), int(private.sum()), _holdout_losses(audit, encoder, out))
+
+
+def _on_trained_tokens(models: ModelPair, tokens: Sequence[Tokens]) -> Evidence:
+    """Selects only the replies if prompts are less likely than under the base. Such drift is not worth learning."""
+    whole = models.evidence(tokens, Selection("all"))
+    prompts, replies = (whole.selecting(Selection(mask)) for mask in ("context", "reply"))
+    return replies if np.concatenate(prompts.gains).sum() < 0 and any(map(len, replies.places)) else whole
 
 
 def _generated(models: ModelPair, members: Sequence[Tokens], rows: int) -> tuple[list[Record], list[Tokens]]:

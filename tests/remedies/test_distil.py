@@ -10,8 +10,10 @@ from peft import LoraConfig, get_peft_model
 
 from benchmarks import plain
 from pandora_audit import Records
+from pandora_audit.attacks.mimic import lessons_of
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.secrets import SecretOptions
+from pandora_audit.remedies import distil
 from pandora_audit.remedies.screening import touches
 from tests import tiny
 from tests.people import words
@@ -56,6 +58,21 @@ def test_a_full_fine_tune_is_distilled_and_its_text_can_be_no_holdout(cli, world
     )
     assert audit.census().holdout.overlapping == 100
     assert "holdout_is_unseen" in [check.name for check in audit.health() if not check.ok]
+
+
+@pytest.mark.parametrize("prompts_were_trained", [False, True])
+def test_prompts_are_taught_only_if_the_target_learned_them(cli, world, monkeypatch, prompts_were_trained):
+    rows = [{"prompt": text, "completion": " yes yes"} for text in tiny.texts(60, 12)]
+    sequences = tiny.encode([row["prompt"] + row["completion"] for row in rows[:30]])
+    starts = None if prompts_were_trained else [len(ids) for ids in tiny.encode([row["prompt"] for row in rows[:30]])]
+    module = tiny.train(tiny.model(), sequences, epochs=5, rate=3e-3, loss_from=starts)
+    models = [f"--target={tiny.save(module, 'tuned')}", f"--base={tiny.save(tiny.model(), 'base')}"]
+    taught = []
+    monkeypatch.setattr(distil, "lessons_of", lambda evidence: taught.extend(lessons_of(evidence)) or taught)
+    Path("pandora-audit.toml").write_text('[data]\nprompt_format = "plain"')
+    result = cli("distil", *models, f"--text={tiny.write_rows(Path('other.jsonl'), rows[30:])}", "--out=student")
+    assert result.exit_code == 0, result.output
+    assert {bool(lesson.span[1][0] == 1) for lesson in taught} == {prompts_were_trained}
 
 
 def test_text_with_a_row_a_passage_or_a_secret_of_training_is_screened_out():
