@@ -15,6 +15,7 @@ from benchmarks.stand_in import StandIn
 from tests import tiny
 
 _ROWS_A_PERSON = 5
+_RECIPE = {"data.loss": "all", "data.max_length": 256}
 _REMEDIES = {"clean": ["members.jsonl", "--out=clean.jsonl"], "distil": ["--text=other.jsonl", "--out=student"]}
 
 
@@ -49,7 +50,7 @@ def interfaces(args, folder):
         base, tuned = write_subject(here, records)
         for name, opening, policy in cases(base, tuned):
             with opening as target:
-                write_policy(here, target, **policy)
+                write_policy(here, target, **_RECIPE, **policy)
                 runs = [first_and_repeat(arguments, here) for arguments in INTERFACES.values()]
             seconds = (f"{first.seconds:.0f}, {repeat.seconds:.1f}" for first, repeat in runs)
             row(name, records, *seconds, max(first.gigabytes for first, _ in runs))
