@@ -13,8 +13,8 @@ from pandora_audit.models.interface import Job, Memory
 from pandora_audit.models.kernels import matrix_product
 
 _EFFICIENCY = 0.65  # the share of the bare product rate that a whole pass reaches
-_MIMIC_PASSES = 3.3  # as many forward passes
-_TRACE_PASSES = 2.5
+_MIMIC_PASSES = 2.6  # as many forward passes
+_TRACE_PASSES = 1.6
 _STARTUP_SECONDS = 10
 
 
