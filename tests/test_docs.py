@@ -90,4 +90,4 @@ def test_the_help_warns_against_a_space_after_a_flag(pytester):
 
 def test_versions_that_split_digits_wrongly_are_excluded():
     [needed] = [Requirement(line) for line in metadata.requires("pandora-audit") if line.startswith("transformers")]
-    assert list(needed.specifier.filter(["5.0", "5.8.1", "5.17"])) == ["5.17"]
+    assert list(needed.specifier.filter(["5.8.1", "5.17", "5.27"])) == ["5.27"]
