@@ -88,6 +88,6 @@ def test_the_help_warns_against_a_space_after_a_flag(pytester):
     pytester.runpytest("--help").stdout.fnmatch_lines(["*write --option=value*"])
 
 
-def test_versions_that_split_digits_wrongly_are_excluded():
+def test_versions_of_transformers_that_score_wrongly_are_excluded():
     [needed] = [Requirement(line) for line in metadata.requires("pandora-audit") if line.startswith("transformers")]
     assert list(needed.specifier.filter(["5.8.1", "5.17", "5.27"])) == ["5.27"]
