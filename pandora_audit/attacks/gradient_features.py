@@ -67,8 +67,13 @@ def _table(rows: list[Tensor]) -> Floats:
 def norms_of(values: Tensor) -> Tensor:
     """Returns the 1-, 2- and inf-norm, and overwrites `values`."""
     blocks = values.reshape(-1).split(_BLOCK if values.is_cpu else values.numel() or 1)
-    parts = [torch.stack([block.abs_().sum(), block.dot(block).sqrt(), block.amax()]) for block in blocks]
-    return joined(torch.stack(parts))
+    return joined(torch.stack([_row_norms(block.abs_()) for block in blocks]))
+
+
+def _row_norms(sizes: Tensor) -> Tensor:
+    """Returns the three norms along the last dimension of numbers that are not negative."""
+    squares = sizes.dot(sizes) if sizes.dim() == 1 else torch.linalg.vecdot(sizes, sizes)
+    return torch.stack([sizes.sum(-1), squares.sqrt(), sizes.amax(-1)], -1)
 
 
 def joined(norms: Tensor) -> Tensor:
@@ -107,8 +112,7 @@ class _Reducer:
         for at, rows in zip((0, first, last), pieces, strict=True):
             if rows.numel():
                 own = self._chunks[(start + at) // width :][: len(rows)]
-                new = torch.stack([rows.sum(1), rows.norm(dim=1), rows.amax(1)], 1).to(own)
-                own.copy_(joined(torch.stack([own, new])))
+                own.copy_(joined(torch.stack([own, _row_norms(rows).to(own)])))
 
     def features(self) -> dict[str, Tensor]:
         extras = {"balanced": self._chunks, "jl": self._sketch}
