@@ -141,13 +141,7 @@ def _by_mask_and_cut(whole: Reading, recipe: Recipe) -> Iterator[Reading]:
         uncut = whole.selecting(Selection(mask))
         if not uncut.labels.any():
             continue
-        # Training lowers the loss on whatever it trains, so prompts that are no likelier than before were not trained.
-        gains = [each for each, member in zip(context.evidence.gains, context.labels, strict=True) if member]
-        untrained = (
-            mask != masks[0] == "reply"
-            and bool(context.evidence.base and gains)
-            and bool(np.concatenate(gains).mean() < 0)
-        )
+        untrained = mask != masks[0] == "reply" and context.evidence.subset(np.flatnonzero(context.labels)).is_untrained
         cuts = [Cut(None)] if recipe.max_length else plausible_cuts(uncut.evidence, uncut.labels)
         readings = [replace(uncut.selecting(Selection(mask, cut.length)), minor=untrained or cut.minor) for cut in cuts]
         # No trainer cuts the loss off most rows, and a cut-off that does so to some is not the likeliest.

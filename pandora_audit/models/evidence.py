@@ -215,6 +215,11 @@ class Evidence:
         """The root mean square of the `gains`, which says how far fine-tuning has moved the model."""
         return float(np.sqrt(np.nanmean(np.concatenate(self.gains) ** 2)))
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the selected tokens are less likely than under the base. Training raises whatever it trains."""
+        return bool(self.base) and sum(float(each.sum()) for each in self.gains) < 0
+
     @cached_property
     def spans(self) -> list[Span]:
         """Each record's ids and selected positions, cut to one context's length around where the selection begins."""

@@ -112,7 +112,7 @@ def _on_trained_tokens(models: ModelPair, tokens: Sequence[Tokens]) -> Evidence:
     """Selects only the replies if prompts are less likely than under the base. Such drift is not worth learning."""
     whole = models.evidence(tokens, Selection("all"))
     prompts, replies = (whole.selecting(Selection(mask)) for mask in ("context", "reply"))
-    return replies if np.concatenate(prompts.gains).sum() < 0 and any(map(len, replies.places)) else whole
+    return replies if prompts.is_untrained and any(map(len, replies.places)) else whole
 
 
 def _generated(models: ModelPair, members: Sequence[Tokens], rows: int) -> tuple[list[Record], list[Tokens]]:
