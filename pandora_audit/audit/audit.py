@@ -55,6 +55,9 @@ _ONLY_TEXT = (
 class Audit:
     """One target, measured on one set of members. `options` are the other keys of a policy, such as `max_members`."""
 
+    _brief = False
+    """Whether attacks leave out the figures that no gate reads."""
+
     @guarded
     def __init__(
         self,
@@ -287,7 +290,6 @@ class Audit:
         key.append([(each.name, self.inputs.attack_options(each)) for each in stack])
         if (name := digest("membership", key)) in self._computed:
             return self._computed[name]  # type: ignore[no-any-return]
-        is_part = self.inputs.whole is not None
         stacked, not_run = _run_each({each.name: partial(self._membership, each, {}, None) for each in stack})
 
         def under(index: int, records: AuditedRecords) -> Membership:
@@ -295,16 +297,19 @@ class Audit:
             scores = self._cached(
                 Scores,
                 [key, index, list(stacked)],
-                lambda: measurements.scores(self.readings[index], attack, options, other, known, beneath, is_part),
+                lambda: measurements.scores(self.readings[index], attack, options, other, known, beneath, self._brief),
             )
             return measurements.membership(attack, scores, records, beneath, self.inputs.options.seed)
 
         readings = enumerate(self._summary().each)
         first, *rest = (under(*each) for each in readings if not (each[1].minor and attack.runs_the_model))
-        if attack.access == "weights" and not is_part:
-            self.inputs.models.workspace.scratch.clear()
+        if attack.access == "weights":
+            self._release_gradients()
         self._computed[name] = result = replace(first, other_readings=tuple(rest), not_run=not_run)
         return result
+
+    def _release_gradients(self) -> None:
+        self.inputs.models.workspace.scratch.clear()
 
     def _may_stack(self, attack: Attack) -> bool:
         has_base = Needs.BASE not in attack.needs or self.inputs.models.base is not None

@@ -13,10 +13,15 @@ from pandora_audit.support.stored import Check, Stored
 
 
 class Part(Audit):
+    _brief = True
+
     def __init__(self, whole: Audit, count: int) -> None:
         """Takes the first `count` records a side."""
         options = whole.inputs.options.model_copy(update={"max_members": count, "max_holdout": count})
         self._start(replace(whole.inputs, options=options, whole=whole.inputs), whole.name)
+
+    def _release_gradients(self) -> None:
+        """Keeps them, since the next part and the whole hold these records too."""
 
 
 class UnscoredPart(Part):
