@@ -24,9 +24,11 @@ from examples.finetune import train
 from pandora_audit import Audit, Records
 from pandora_audit.attacks.trace import trace_learner
 from pandora_audit.attacks.trace_reach import Reach
+from pandora_audit.gates.registry import DEFAULT_GATES
 from pandora_audit.records.secrets import SecretOptions
 from pandora_audit.remedies.clean import Cleaner
 from pandora_audit.remedies.distil import distil as distil_into
+from pandora_audit.run.loop import run_gate
 from pandora_audit.stats.folds import cross_fit
 from pandora_audit.stats.roc import Roc
 
@@ -40,7 +42,7 @@ def audit_of(args, target, **options):
 def other_text(args, audit):
     if args.tokens:
         return Records(cut_texts(args.corpus, audit.inputs.models.target.tokenizer, args.tokens))
-    return args.corpus and Records(args.corpus)
+    return args.corpus and Records([row for row, each in Records(args.corpus).rows() if len(each.text) < args.shorter])
 
 
 def distil(args, folder):
@@ -55,10 +57,14 @@ def distil(args, folder):
     for attack in args.attacks:
         for name, each in student.membership(attack).attacks.items():
             row(name, *figures(each))
+    if "strongest" in args.attacks:
+        header("Default gate", "Verdict")
+        for found in (run_gate(gate, student) for gate in DEFAULT_GATES):
+            row(found.headline, found.verdict)
 
 
 def adapted(args, folder):
-    """The attacker knows that the student was distilled, holds the text that was used, and reads every layer."""
+    """The attacker knows that the student was distilled and holds the text, so can explain the text's part away."""
     audit = audit_of(args, args.student)
     reading, models = audit.readings[0], audit.inputs.models
     used = [each for each in other_text(args, audit) if models.target.describe().distilled.holds(each.full_text)]
@@ -74,6 +80,11 @@ def adapted(args, folder):
     scores = cross_fit(with_text, labels, reading.groups, seed=0)
     header("Attack on the student", "AUC", "TPR at 1% FPR")
     row(f"update_trace on all layers, with {len(used)} texts", *figures(Roc.of(scores[labels], scores[~labels])))
+
+    # A twin learns the same text in the same way, but knows the target only through the student.
+    distil_into(audit, other_text(args, audit), folder / "twin", rows=args.rows, epochs=args.epochs)
+    for attack in ("flora", "ez_mia", "wbc"):
+        row(f"{attack} against a twin", *figures(audit.membership(attack, reference=folder / "twin")))
 
 
 def clean(args, folder):
@@ -115,6 +126,7 @@ def main():
     parser.add_argument("--loss", help="the loss mask of training")
     parser.add_argument("--corpus", type=Path, help="other text for distil; without it, text is generated")
     parser.add_argument("--tokens", type=int, help="cut the corpus's texts to this length")
+    parser.add_argument("--shorter", type=int, default=10**9, help="take the corpus's rows of fewer characters")
     parser.add_argument("--student", type=Path, help="where distil keeps the student, and adapted finds it")
     parser.add_argument("--rows", type=int, default=2000)
     parser.add_argument("--epochs", type=int, default=1)

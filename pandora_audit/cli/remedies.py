@@ -61,7 +61,7 @@ def distil(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the new adapter goes.")],
     text: Annotated[
         list[str] | None,
-        typer.Option(metavar="DATA", help="Other text of the same kind, which may become known. Default: generated."),
+        typer.Option(metavar="DATA", help="Public text of the same kind. The student learns it. Default: generated."),
     ] = None,
     rows: Annotated[int, typer.Option(min=10, help="How many texts to use at most, or to generate.")] = 2000,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over that text.")] = 1,
@@ -94,6 +94,10 @@ def distil(
         typer.echo("No members were given, so nothing shows that the text is free of the training rows.")
     else:
         typer.echo(f"Left out {found.screened_out:,} that overlap the members, the holdout or their secrets.")
+    if found.text_weight:
+        typer.echo("The student was trained on that text too, and gives it away as any fine-tune would.")
+    elif text:
+        typer.echo("The target gains little on that text, so it was only imitated. Text of its own kind does better.")
     if found.losses:
         kept = f" It keeps {found.gain_kept:.0%} of the gain." if found.gain_kept is not None else ""
         typer.echo("Holdout loss: base {:.3f}, target {:.3f}, student {:.3f}.".format(*found.losses) + kept)

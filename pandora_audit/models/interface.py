@@ -50,6 +50,8 @@ class Fit:
     seed: int
     progress: Callable[[int, int], None]
     """Called with the work done and the work in all."""
+    text_weight: float = 0.0
+    """How hard each true token is pulled up, as in plain training. The teacher's pull on it is at most 1."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Fits a fresh adapter to imitate a target on other text (Shejwalkar and Houmansadr 2021).
 
-The student learns what the target knows of the kind of text. It never sees a training row, and so learns little of any.
+The student learns what the target knows of the kind of text, and never sees a training row. Yet with enough text it
+would recover the target's update, and the trace of each row in it. So the more text there is, the more it learns from
+the text's own words, and the less from the target.
 """
 
+import hashlib
 import os
 import tempfile
 from collections import Counter
@@ -27,7 +30,7 @@ from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import RECIPE_FILE, Training
 from pandora_audit.records.record import Record
 from pandora_audit.records.records import Records
-from pandora_audit.records.sample import draw
+from pandora_audit.records.sample import Drawn, draw
 from pandora_audit.records.survey import FEWEST_TEMPLATE_ROWS, TEMPLATE_SHARE
 from pandora_audit.records.tokens import Selection, Tokens
 from pandora_audit.remedies.screening import touches
@@ -40,12 +43,16 @@ _FEWEST_TEXTS = 10
 _SPARE = 3  # so many times more rows are drawn than are wanted, since screening leaves some out
 _LOSS_RECORDS = 300
 _SHIFT_RECORDS = 64
+_TEXT_WEIGHT = 2.0  # with one text for each training row
+_ASSUMED_MEMBERS = 500  # if none are given. To assume few is the safe side.
 
 
 @dataclass(frozen=True)
 class Distillation:
     used: int
     screened_out: int
+    text_weight: float
+    """How much the text's own words counted, as in `Fit`. It is 0 for generated text and text of another kind."""
     losses: tuple[float, float, float] | None
     """The holdout loss of the base, the target and the student."""
 
@@ -94,18 +101,25 @@ def distil(
     tokens = [tokens[index] for index in kept]
     compared = _on_trained_tokens(models, tokens[:_SHIFT_RECORDS])  # all that the base is asked for
     taught = replace(replace(models, base=None).evidence(tokens, compared.selection), models=models)
+    members, held = audit.prepared.sample.members, _scored(audit, audit.prepared.sample.holdout, encoder, _LOSS_RECORDS)
+    text_weight = 0.0
+    if text is not None:  # generated text holds nothing but what the target gave it
+        usual = held or (_scored(audit, members, encoder, _SHIFT_RECORDS) if screened else None)
+        if _is_of_a_kind(compared, usual):
+            text_weight = _TEXT_WEIGHT * len(kept) / (members.distinct if screened else _ASSUMED_MEMBERS)
     progress = partial(models.workspace.progress, f"Distilling {models.target.name}")
+    fit = Fit(max(compared.shift, 1e-6), epochs, _secret_seed(taught), progress, text_weight)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".") as temporary:
         (folder := Path(temporary, "student")).mkdir()
-        base.save_student(lessons_of(taught), Fit(max(compared.shift, 1e-6), epochs, models.seed, progress), folder)
+        base.save_student(lessons_of(taught), fit, folder)
         models.target.tokenizer.save_pretrained(folder)
         used = Distilled.of((records[index].full_text for index in kept), generated=text is None)
         (folder / DISTILLED_FILE).write_text(used.model_dump_json())
         if (recipe := models.target.describe().training.data).model_dump(exclude_defaults=True):
             (folder / RECIPE_FILE).write_text(Training(format=1, data=recipe).model_dump_json(exclude_unset=True))
         os.rename(folder, out)
-    return Distillation(len(kept), int(private.sum()), _holdout_losses(audit, encoder, out))
+    return Distillation(len(kept), int(private.sum()), text_weight, held and _losses(held, out))
 
 
 def _on_trained_tokens(models: ModelPair, tokens: Sequence[Tokens]) -> Evidence:
@@ -113,6 +127,27 @@ def _on_trained_tokens(models: ModelPair, tokens: Sequence[Tokens]) -> Evidence:
     whole = models.evidence(tokens, Selection("all"))
     prompts, replies = (whole.selecting(Selection(mask)) for mask in ("context", "reply"))
     return replies if prompts.is_untrained and any(map(len, replies.places)) else whole
+
+
+def _is_of_a_kind(text: Evidence, usual: Evidence | None) -> bool:
+    """Whether the target gains on the text at least half of what it does on `usual` rows, or with none, anything."""
+
+    def gain(evidence: Evidence) -> float:
+        return float(np.concatenate(evidence.selecting(text.selection).gains).mean())
+
+    expected = gain(usual) if usual else 0.0
+    return gain(text) >= expected - abs(expected) / 2  # an overfitted target loses on both
+
+
+def _secret_seed(taught: Evidence) -> int:
+    """Returns a seed that only someone who has the target can work out.
+
+    With the text and the order of the steps, an attacker could fit a twin without the target and subtract it.
+    """
+    seed = hashlib.blake2b(str(taught.models.seed).encode(), digest_size=16)
+    for each in taught.target_all:
+        seed.update(each.table.tobytes())
+    return int.from_bytes(seed.digest())
 
 
 def _generated(models: ModelPair, members: Sequence[Tokens], rows: int) -> tuple[list[Record], list[Tokens]]:
@@ -149,16 +184,18 @@ def _common_openings(sequences: Sequence[Ints]) -> list[Ints]:
     return [ids[:length] for ids, length in zip(sequences, lengths, strict=True)]
 
 
-def _holdout_losses(audit: Audit, encoder: Encoder, student: Path) -> tuple[float, float, float] | None:
-    models, selection = audit.inputs.models, Selection("all" if audit.inputs.recipe.loss == "all" else "reply")
-    held = [
-        each.tokens for each in encode(audit.prepared.sample.holdout, encoder) if len(selection.places(each.tokens))
-    ]
-    if not (held := held[:_LOSS_RECORDS]):
-        return None
-    taught = replace(models, target=open_model(student, models.workspace, options=models.options, base=models.base))
-    before, after = (each.evidence(held, selection) for each in (models, taught))
+def _scored(audit: Audit, side: Drawn, encoder: Encoder, most: int) -> Evidence | None:
+    """Scores the first records of a side that have a token with loss, if there are any."""
+    selection = Selection("all" if audit.inputs.recipe.loss == "all" else "reply")
+    tokens = [each.tokens for each in encode(side, encoder) if len(selection.places(each.tokens))]
+    return audit.inputs.models.evidence(tokens[:most], selection) if tokens else None
+
+
+def _losses(held: Evidence, student: Path) -> tuple[float, float, float]:
+    models = held.models
+    opened = open_model(student, models.workspace, options=models.options, base=models.base)
+    taught = replace(models, target=opened, base=None).evidence(held.tokens, held.selection)
     base, target, learned = (
-        float(np.mean([each.loss for each in side])) for side in (before.base, before.target, after.target)
+        float(np.mean([each.loss for each in side])) for side in (held.base, held.target, taught.target)
     )
     return base, target, learned

@@ -77,13 +77,17 @@ def _against_single_rows(target: Findings, given: Arguments | None) -> str:
     cause = "Training left a trace of single rows"
     if target.member_loss and target.holdout_loss:
         cause += f": loss is {target.member_loss:.2f} on members and {target.holdout_loss:.2f} on unseen records"
-    if target.distilled or not target.base:
-        return f"{cause}. Train with DP-SGD, as examples/dp_lora.py does, which is the one remedy with a guarantee."
+    with_guarantee = "with DP-SGD, as examples/dp_lora.py does, which is the one remedy with a guarantee."
+    if target.distilled:
+        text = "public text of the same kind as --text" if target.generated_text else "more text of the same kind"
+        return f"{cause}. Distil its teacher on {text}, or train {with_guarantee}"
+    if not target.base:
+        return f"{cause}. Train {with_guarantee}"
     if given is None or target.access == "text" or target.method == "served model":
         return f"{cause}. Run `pandora-audit distil` on its weights, and audit the student."
     out = f"--out={given.target.rstrip('/')}-student"
     command = _command("distil", f"--target={given.target}", out, *given.config, *given.others)
-    return f"{cause}. Distil it, best with other text of the same kind as --text, and audit the student.{command}"
+    return f"{cause}. Distil it, best with public text of the same kind as --text, and audit the student.{command}"
 
 
 def _most_exposed(target: Findings) -> str | None:

@@ -22,6 +22,7 @@ def coverage_lines(target: Findings) -> list[str]:
         "rows outside the random sample": members.sampled < members.distinct,
         "rows with no token to score": members.unusable and coverage.rows < rows,
         "prompts, which the recipe says carried no loss": coverage.prompt_tokens,
+        "the text on which it was distilled": target.distilled,
         "tokens past the cut-off": coverage.cut_tokens,
         "tokens that the base lacks": target.recipe.tokens_new_to_base,
         f"the fields {', '.join(coverage.fields_left_out)}": coverage.fields_left_out,

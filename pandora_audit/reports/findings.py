@@ -45,6 +45,7 @@ def describe(results: Results) -> Findings:
         secrets=secrets if isinstance(secrets, Secrets) else None,
         people=people_at_risk(results),
         distilled=model.distilled is not None,
+        generated_text=bool(model.distilled and model.distilled.generated),
         cleaned=results.cleaned,
         hashes=results.hashes,
         settings=results.settings

@@ -130,6 +130,8 @@ class Findings(Stored):
     people: list[PersonRisk] = []
     """The people who are most at risk."""
     distilled: bool = False
+    generated_text: bool = False
+    """Whether it was distilled on text that its teacher wrote."""
     cleaned: bool = False
     """Whether `clean` wrote the members."""
 

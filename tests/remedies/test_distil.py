@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from benchmarks import plain
 from pandora_audit import Records
 from pandora_audit.attacks.mimic import lessons_of
+from pandora_audit.models.local import student
 from pandora_audit.records.recipe import Recipe
 from pandora_audit.records.secrets import SecretOptions
 from pandora_audit.remedies import distil
@@ -37,16 +38,63 @@ def test_the_student_keeps_the_gain_and_loses_the_trace(cli, world, tuned, gener
     text = [] if generated else [f"--text={tiny.write_rows(Path('other.jsonl'), tiny.texts(800, 11) + world.many[:9])}"]
     result = cli("distil", *tuned.flags("--"), "--out=student", "--rows=809", *text)
     assert (result.exit_code, generated or "Left out 9 " in result.output) == (0, True), result.output
-    base, target, student = (
+    base, target, learned = (
         loss(plain.load(world.base, each), world.unseen[:300]) for each in (None, tuned.target, "student")
     )
-    assert (base - student) / (base - target) > 0.85
-    assert f"student {student:.3f}" in result.output
+    assert (base - learned) / (base - target) > 0.85
+    assert f"student {learned:.3f}" in result.output
     before, after = (
         tuned.audit(target=each).membership("update_trace").auc.value for each in (tuned.target, "student")
     )
     assert after < 0.65 < 0.85 < before
     assert not any(tiny.SENTINEL in path.read_text("latin-1") for path in Path("student").glob("pandora*"))
+
+
+def test_more_text_does_not_bring_the_trace_back(tuned, tmp_path, monkeypatch):
+    def trace(name):
+        found = distil.distil(tuned.audit(), Records(tiny.texts(2000, 11)), tmp_path / name, rows=2000, epochs=1)
+        return found.gain_kept, tuned.audit(target=tmp_path / name).membership("update_trace").auc.value
+
+    gain, auc = trace("student")
+    monkeypatch.setattr(distil, "_TEXT_WEIGHT", 0)
+    assert gain > 0.95
+    assert auc < 0.57 < trace("imitator")[1]
+
+
+@pytest.fixture
+def fits(monkeypatch):
+    """Every `Fit` with which a student is saved."""
+    found, fitted = [], student.fitted
+    monkeypatch.setattr(student, "fitted", lambda *given: found.append(given[2]) or fitted(*given))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("texts", "left_out", "weight"),
+    [
+        (tiny.texts(40, 13), [], 2 * 40 / 400),
+        (tiny.texts(40, 13), ["holdout"], 2 * 40 / 400),
+        (tiny.texts(40, 13), ["members", "holdout"], 2 * 40 / 500),
+        ([text.upper() for text in words(40, 13, 30)], [], 0),
+        (None, [], 0),
+    ],
+    ids=["of the kind", "no holdout", "no members", "of another kind", "generated"],
+)
+def test_the_student_learns_the_words_only_of_given_text_of_the_kind(cli, tuned, fits, texts, left_out, weight):
+    text = [f"--text={tiny.write_rows(Path('other.jsonl'), texts)}"] if texts else []
+    result = cli("distil", *tuned.flags("--", **dict.fromkeys(left_out)), *text, "--rows=40", "--out=student")
+    assert [fit.text_weight for fit in fits] == [pytest.approx(weight)], result.output
+    assert ("gives it away" in result.output) == bool(weight)
+    assert ("only imitated" in result.output) == bool(texts and not weight)
+
+
+def test_the_order_of_steps_can_be_repeated_only_with_the_target(world, tuned, fits, tmp_path):
+    for number, target in enumerate([tuned.target, tuned.target, world.safe.target]):
+        audit = tuned.audit(target=target, holdout=None)
+        distil.distil(audit, Records(tiny.texts(20, 13)), tmp_path / str(number), rows=20, epochs=1)
+    first, again, other = (fit.seed for fit in fits)
+    assert first == again != other
+    assert first.bit_length() > 96
 
 
 def test_a_full_fine_tune_is_distilled_and_its_text_can_be_no_holdout(cli, world):
@@ -103,3 +151,5 @@ def test_the_advice_can_be_pasted_and_is_not_given_twice(cli, tuned, tmp_path):
     Path("pandora-audit.toml").write_text('[[gates]]\nattack = "loss"\nmetric = "auc"\nbelow = 0.3')
     again = " ".join(steps_of(cli, tuned, members="clean-my rows.jsonl", target="lora-student"))
     assert ("DP-SGD" in again, re.search("pandora-audit (clean|distil)", again)) == (True, None)
+    assert "Distil its teacher on public text" in again
+    assert "the text on which it was distilled" in Path("out/report.md").read_text()

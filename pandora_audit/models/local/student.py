@@ -95,7 +95,7 @@ def fitted(
     steps = [step for _ in range(fit.epochs) for step in _steps(network, lessons, openings, rng)]
     adapters, done = _new_adapters(network, steps[:_GAUGE_STEPS], fit), 0
     with _applied(network, adapters):
-        for step in _fitting(network, list(adapters.values()), steps, fit.shift):
+        for step in _fitting(network, list(adapters.values()), steps, fit):
             fit.progress(done := done + 2 * len(step.spans), 2 * len(lessons) * fit.epochs)
     return adapters
 
@@ -139,7 +139,7 @@ def _steps(
 
 def _new_adapters(network: Network, steps: Sequence[_Step], fit: Fit) -> dict[str, Adapter]:
     """Returns adapters that add nothing yet, scaled so that a random B of size 1 would shift the output by `shift`."""
-    generator = torch.Generator().manual_seed(fit.seed)
+    generator = torch.Generator().manual_seed(fit.seed % 2**32)  # A is published, so it gets only part of a long seed
 
     def at_random(rows: slice, found: Tensor, choices: Tensor) -> Tensor:
         signs = torch.randint(2, (len(found), 1), generator=generator) * 2 - 1
@@ -185,7 +185,7 @@ def _gauging(network: Network) -> Iterator[dict[str, list[Any]]]:
         yield squares
 
 
-def _fitting(network: Network, adapters: list[Adapter], steps: Sequence[_Step], shift: float) -> Iterator[_Step]:
+def _fitting(network: Network, adapters: list[Adapter], steps: Sequence[_Step], fit: Fit) -> Iterator[_Step]:
     """Yields each step once Adam has taken it."""
     weights = [weight for each in adapters for weight in (each.a, each.b)]
     optimizer = torch.optim.Adam(weights, betas=_BETAS, eps=1e-20, fused=True)
@@ -193,11 +193,11 @@ def _fitting(network: Network, adapters: list[Adapter], steps: Sequence[_Step], 
     early_errors: list[Tensor] = []
     boost = None
     for done, step in enumerate(steps):
-        progress, error = (done + 0.5) / len(steps), _backward(network, step)
+        progress, error = (done + 0.5) / len(steps), _backward(network, step, fit.text_weight)
         if progress < _SETTLING or not early_errors:
             early_errors.append(error)
         elif boost is None:
-            boost = _boost(np.array(torch.stack(early_errors).tolist()) / shift)
+            boost = _boost(np.array(torch.stack(early_errors).tolist()) / fit.shift)
         optimizer.param_groups[0]["lr"] = min(lowest * _rate(progress, boost or 1), _STEADY_RATE)
         optimizer.step()
         optimizer.zero_grad()
@@ -220,14 +220,15 @@ def _rate(progress: float, boost: float) -> float:
     return float(boost**raised * min(progress / _WARM_UP, 1 - progress))
 
 
-def _backward(network: Network, step: _Step) -> Tensor:
-    """Backpropagates the Huber loss of the student's errors, and returns their mean size."""
+def _backward(network: Network, step: _Step, text_weight: float) -> Tensor:
+    """Backpropagates the Huber loss of the student's errors and the text's own loss. Returns the errors' mean size."""
     sizes = []
 
     def pull(wanted: Tensor, rows: slice, found: Tensor, choices: Tensor) -> Tensor:
         errors = wanted[rows].to(found) - found
         sizes.append(errors[:, 0].abs().mean())
         pulls = (errors / (_HUBER_REACH * sizes[-1])).clamp(-1, 1).nan_to_num()
+        pulls[:, 0] += text_weight
         pulls[:, 1] *= _FIRST_CHOICE_WEIGHT * (choices[:, 0] != choices[:, 1])
         return pulls
 
