@@ -8,7 +8,6 @@ the text's own words, and the less from the target.
 import hashlib
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,24 +20,19 @@ from pandora_audit.audit.audit import Audit
 from pandora_audit.audit.prepare import encode
 from pandora_audit.audit.readings import plausible_encoders
 from pandora_audit.errors import InputError
-from pandora_audit.models.decoding import Decoding
 from pandora_audit.models.evidence import Evidence, ModelPair
-from pandora_audit.models.interface import Fit, Generating, Tunable
+from pandora_audit.models.interface import Fit, Tunable
 from pandora_audit.models.registry import open_model
 from pandora_audit.records.distilled import DISTILLED_FILE, Distilled
 from pandora_audit.records.encoding import Encoder
 from pandora_audit.records.recipe import RECIPE_FILE, Training
-from pandora_audit.records.record import Record
 from pandora_audit.records.records import Records
 from pandora_audit.records.sample import Drawn, draw
-from pandora_audit.records.survey import FEWEST_TEMPLATE_ROWS, TEMPLATE_SHARE
 from pandora_audit.records.tokens import Selection, Tokens
+from pandora_audit.remedies.generating import generated
 from pandora_audit.remedies.screening import touches
-from pandora_audit.stats.estimate import Ints
 from pandora_audit.support.secrecy import guarded
 
-_SAMPLER = Decoding(repetition_penalty=1, temperature=1, top_k=512, top_p=1, typical_p=1)
-_LONGEST_GENERATED = 512
 _FEWEST_TEXTS = 10
 _SPARE = 3  # so many times more rows are drawn than are wanted, since screening leaves some out
 _LOSS_RECORDS = 300
@@ -79,7 +73,7 @@ def distil(
         raise InputError("The target has tokens that its base lacks, which an adapter on that base cannot learn.")
     encoder = plausible_encoders(inputs, audit.prepared)[0]
     if text is None:
-        records, tokens = _generated(
+        records, tokens = generated(
             models, [each.tokens for each in encode(audit.prepared.sample.members, encoder)], rows
         )
     else:
@@ -102,11 +96,10 @@ def distil(
     compared = _on_trained_tokens(models, tokens[:_SHIFT_RECORDS])  # all that the base is asked for
     taught = replace(replace(models, base=None).evidence(tokens, compared.selection), models=models)
     members, held = audit.prepared.sample.members, _scored(audit, audit.prepared.sample.holdout, encoder, _LOSS_RECORDS)
-    text_weight = 0.0
-    if text is not None:  # generated text holds nothing but what the target gave it
-        usual = held or (_scored(audit, members, encoder, _SHIFT_RECORDS) if screened else None)
-        if _is_of_a_kind(compared, usual):
-            text_weight = _TEXT_WEIGHT * len(kept) / (members.distinct if screened else _ASSUMED_MEMBERS)
+    usual = held or (_scored(audit, members, encoder, _SHIFT_RECORDS) if screened else None)
+    texts_a_member = len(kept) / (members.distinct if screened else _ASSUMED_MEMBERS)
+    # Generated text holds nothing but what the target gave it, and text of another kind would lead the student astray.
+    text_weight = _TEXT_WEIGHT * texts_a_member if text is not None and _is_of_a_kind(compared, usual) else 0.0
     progress = partial(models.workspace.progress, f"Distilling {models.target.name}")
     fit = Fit(max(compared.shift, 1e-6), epochs, _secret_seed(taught), progress, text_weight)
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -148,40 +141,6 @@ def _secret_seed(taught: Evidence) -> int:
     for each in taught.target_all:
         seed.update(each.table.tobytes())
     return int.from_bytes(seed.digest())
-
-
-def _generated(models: ModelPair, members: Sequence[Tokens], rows: int) -> tuple[list[Record], list[Tokens]]:
-    """Samples the target after the openings that many members share, for as long as members go on."""
-    target, rng = models.target, np.random.default_rng(models.seed)
-    if not isinstance(target, Generating):
-        raise InputError(f"We cannot sample from {target.name}. Give other text with --text.")
-    openings = _common_openings([each.sequence for each in members])
-    chosen = rng.integers(len(members), size=rows).tolist()
-    prefixes = [openings[index] for index in chosen]
-    longest = min(models.context_length or _LONGEST_GENERATED, _LONGEST_GENERATED + max(map(len, prefixes)))
-    lengths = [max(1, min(len(members[index].sequence), longest) - len(openings[index])) for index in chosen]
-    found: dict[int, Tokens] = {}
-    for row, drawn in target.generate(_SAMPLER, prefixes, lengths, 1, rng):
-        ids = np.concatenate([prefixes[row], drawn[0]])
-        found[row] = Tokens.continuing(ids[:1], ids[1:])
-        models.workspace.progress("Generating text", len(found), rows)
-    tokens = [found[row] for row in range(rows)]
-    texts = target.tokenizer.batch_decode([each.ids.tolist() for each in tokens], skip_special_tokens=True)
-    return [Record("generated", row, "text", {"text": text}) for row, text in enumerate(texts, 1)], tokens
-
-
-def _common_openings(sequences: Sequence[Ints]) -> list[Ints]:
-    """Returns each sequence's first token, and then as many more as a template's worth of the others begin with."""
-    lengths, many = [1] * len(sequences), max(TEMPLATE_SHARE * len(sequences), FEWEST_TEMPLATE_ROWS)
-    growing = list(range(len(sequences)))
-    while starts := {
-        row: sequences[row][: lengths[row] + 1].tobytes() for row in growing if len(sequences[row]) > lengths[row] + 1
-    }:
-        counts = Counter(starts.values())
-        growing = [row for row, start in starts.items() if counts[start] >= many]
-        for row in growing:
-            lengths[row] += 1
-    return [ids[:length] for ids, length in zip(sequences, lengths, strict=True)]
 
 
 def _scored(audit: Audit, side: Drawn, encoder: Encoder, most: int) -> Evidence | None:
