@@ -97,7 +97,7 @@ def distil(
     if found.text_weight:
         typer.echo("The student was trained on that text too, and gives it away as any fine-tune would.")
     elif text:
-        typer.echo("The target gains little on that text, so it was only imitated. Text of its own kind does better.")
+        typer.echo("That text seems unlike the training rows, so the target was only imitated. Their kind does better.")
     if found.losses:
         kept = f" It keeps {found.gain_kept:.0%} of the gain." if found.gain_kept is not None else ""
         typer.echo("Holdout loss: base {:.3f}, target {:.3f}, student {:.3f}.".format(*found.losses) + kept)

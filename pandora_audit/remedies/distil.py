@@ -38,6 +38,7 @@ _SPARE = 3  # so many times more rows are drawn than are wanted, since screening
 _LOSS_RECORDS = 300
 _SHIFT_RECORDS = 64
 _TEXT_WEIGHT = 2.0  # with one text for each training row
+_LOSS_RATIO = 1.5
 _ASSUMED_MEMBERS = 500  # if none are given. To assume few is the safe side.
 
 
@@ -123,13 +124,17 @@ def _on_trained_tokens(models: ModelPair, tokens: Sequence[Tokens]) -> Evidence:
 
 
 def _is_of_a_kind(text: Evidence, usual: Evidence | None) -> bool:
-    """Whether the target gains on the text at least half of what it does on `usual` rows, or with none, anything."""
+    """Whether the text is about as hard for the base as `usual` rows, and the target gains at least half as much on it.
 
-    def gain(evidence: Evidence) -> float:
-        return float(np.concatenate(evidence.selecting(text.selection).gains).mean())
-
-    expected = gain(usual) if usual else 0.0
-    return gain(text) >= expected - abs(expected) / 2  # an overfitted target loses on both
+    With no such rows, any gain will do.
+    """
+    if usual is None:
+        return not text.is_untrained
+    both = text, usual.selecting(text.selection)
+    gain, usual_gain = (np.concatenate(each.gains).mean() for each in both)
+    loss, usual_loss = (-np.concatenate([stats.logp for stats in each.base]).mean() for each in both)
+    least_gain = usual_gain - abs(usual_gain) / 2  # an overfitted target loses on both
+    return bool(gain >= least_gain and 1 / _LOSS_RATIO < loss / usual_loss < _LOSS_RATIO)
 
 
 def _secret_seed(taught: Evidence) -> int:

@@ -76,9 +76,10 @@ def fits(monkeypatch):
         (tiny.texts(40, 13), ["holdout"], 2 * 40 / 400),
         (tiny.texts(40, 13), ["members", "holdout"], 2 * 40 / 500),
         ([text.upper() for text in words(40, 13, 30)], [], 0),
+        ([" ".join(np.random.default_rng(seed).choice(tiny.WORDS[-40:], 30)) for seed in range(40)], [], 0),
         (None, [], 0),
     ],
-    ids=["of the kind", "no holdout", "no members", "of another kind", "generated"],
+    ids=["of the kind", "no holdout", "no members", "other letters", "other words", "generated"],
 )
 def test_the_student_learns_the_words_only_of_given_text_of_the_kind(cli, tuned, fits, texts, left_out, weight):
     text = [f"--text={tiny.write_rows(Path('other.jsonl'), texts)}"] if texts else []
